@@ -1,0 +1,1 @@
+"""GRPO post-training for vision-language-action models."""

@@ -1,0 +1,3 @@
+from egolap.cli import main
+
+main()

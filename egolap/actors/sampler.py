@@ -1,0 +1,114 @@
+"""Samples groups, and does all else that needs no gradient: image features and reference log-probs."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from egolap.checkpoints import manifest, store
+from egolap.config.jobs import GrpoConfig, SamplingConfig
+from egolap.config.model import ModelConfig
+from egolap.data import loader
+from egolap.data.loader import Stream
+from egolap.language.tokens import EOS, Codec
+from egolap.model import decoding, expert, tree, trunk, vision
+from egolap.model.layers import Weights
+from egolap.rollouts import Group, Probe, ProbeResult, Samples, WeightUpdate, Work
+from egolap.training import sync
+from egolap.training.mesh import Mesh
+
+PROBE_SEED = 0  # every run is probed with the same random numbers, which pairs the results
+
+
+def generate(
+    model: ModelConfig,
+    sampling: SamplingConfig,
+    marker: list[int],
+    weights: Weights,
+    views: loader.Views,
+    uniforms: Float[Array, "B G T"],
+) -> tuple[trunk.Inputs, trunk.Prefix, decoding.Completions]:
+    pixels, cameras, prompt, live = map(jnp.asarray, views)
+    inputs = trunk.join(vision.encode_images(model.vision, weights, pixels.astype(jnp.float32)), cameras, prompt, live)
+    prefix = trunk.encode_prefix(model.trunk, weights, inputs)
+    stop = -1 if sampling.ignore_eos else EOS
+    drawn = decoding.decode(model.trunk, weights, prefix, jnp.array(marker), uniforms, sampling.temperature, stop)
+    return inputs, prefix, drawn
+
+
+class Sampler:
+    """Starts with the weights of the checkpoint `start`, which remain the reference."""
+
+    def __init__(self, config: GrpoConfig, start: str) -> None:
+        checkpoint = manifest.Checkpoint.open(start)
+        self._config, self._model, self._folder = config, checkpoint.card.model, checkpoint.folder
+        self._marker = Codec(checkpoint.card.tokenizer, checkpoint.card.conventions).marker(config.sampling.mode)
+        self._mesh = Mesh.claim("sampler", config.sampler)
+        self._vision, self._reference = self._read("vision."), self._read("trunk.")
+        self._policy = self._reference
+        self._held: sync.Version | None = None
+        self._generate = self._mesh.jit(functools.partial(generate, self._model, config.sampling, self._marker))
+        self._flow_loss = self._mesh.jit(functools.partial(expert.flow_loss, self._model))
+        self._score = self._mesh.jit(
+            functools.partial(tree.score, self._model.trunk, temperature=config.sampling.temperature)
+        )
+
+    def load(self, update: WeightUpdate) -> None:
+        self._held = sync.decode(update, self._held)
+        self._policy = self._reference | self._mesh.place(self._held.tensors)
+
+    def sample(self, work: Work) -> list[Group]:
+        shape = (self._config.sampling.group_size, self._config.sampling.max_tokens)
+        generators = [loader.generator(self._config.seed, Stream.SAMPLING, work.step, i) for i in work.indices]
+        uniforms = np.stack([rng.random(shape, np.float32) for rng in generators])
+        inputs, _, drawn = self._draw(work, uniforms)
+        packed = tree.pack(self._marker, drawn.tokens, drawn.lengths, self._config.update.chunk_tokens)
+        reference = np.asarray(self._score(self._reference, inputs, self._mesh.split(packed)))
+        features = np.asarray(inputs.features)
+        return [
+            Group(
+                samples=_samples(drawn, b),
+                features=features[b, : len(observation.images) * self._model.vision.patches],
+                prompt=observation.prompt,
+                sampler_logprobs=drawn.logprobs[b],
+                reference_logprobs=reference[b],
+            )
+            for b, observation in enumerate(work.observations)
+        ]
+
+    def probe(self, probe: Probe) -> list[ProbeResult]:
+        generators = [loader.generator(PROBE_SEED, Stream.PROBING, 0, index) for index in probe.indices]
+        noise, time = zip(*(expert.draw_flow(rng) for rng in generators), strict=True)
+        shape = (1 + probe.samples, self._config.sampling.max_tokens)
+        uniforms = np.stack([rng.random(shape, np.float32) for rng in generators])
+        uniforms[:, 0] = decoding.GREEDY
+        _, prefix, drawn = self._draw(probe, uniforms)
+        flow = self._flow_loss(self._expert, prefix, *self._fill((probe.actions, np.stack(noise), np.stack(time))))
+        losses = np.asarray(flow)[: len(generators)].tolist()
+        return [ProbeResult(samples=_samples(drawn, b), flow_loss=loss) for b, loss in enumerate(losses)]
+
+    def _draw(self, work: Work, uniforms: np.ndarray) -> tuple[trunk.Inputs, trunk.Prefix, decoding.Completions]:
+        views = loader.stack(work.observations, self._model.vision.image_size)
+        inputs, prefix, drawn = self._generate(self._vision | self._policy, *self._fill((views, uniforms)))
+        return inputs, prefix, jax.device_get(drawn)
+
+    def _fill(self, rows: tuple) -> tuple:
+        """A short unit repeats its last observation, so that every unit has one shape."""
+        size = self._config.unit_size
+        return self._mesh.split(jax.tree.map(lambda x: x[np.minimum(np.arange(size), len(x) - 1)], rows))
+
+    @functools.cached_property
+    def _expert(self) -> Weights:
+        return self._read("expert.")
+
+    def _read(self, part: str) -> Weights:
+        tensors = store.load(self._folder / manifest.WEIGHTS, (part,))
+        return self._mesh.place({name: tensor.astype(self._config.precision) for name, tensor in tensors.items()})
+
+
+def _samples(drawn: decoding.Completions, b: int) -> Samples:
+    return Samples(
+        tokens=np.asarray(drawn.tokens[b]), lengths=np.asarray(drawn.lengths[b]), finished=np.asarray(drawn.finished[b])
+    )

@@ -1,0 +1,1 @@
+"""Checkpoints: what one holds, and how it is written and read."""

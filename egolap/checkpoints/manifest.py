@@ -1,0 +1,163 @@
+"""Finding and checking checkpoints. A checkpoint exists once its manifest does, which is written last."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import pydantic
+import xxhash
+from etils import epath
+
+from egolap import files
+from egolap.config.base import Settings
+from egolap.config.model import Conventions, ModelConfig
+from egolap.data.dataset import Dataset
+from egolap.data.loader import Encoder
+from egolap.data.statistics import Statistics
+from egolap.errors import UserError
+from egolap.language.tokens import Codec
+
+FORMAT = 1
+MANIFEST, TOKENIZER, WEIGHTS, STATE = "checkpoint.json", "tokenizer.json", "weights", "state"
+log = logging.getLogger(__name__)
+
+
+class DamagedError(UserError):
+    pass
+
+
+class Card(Settings):
+    """All that is needed, besides weights, to use a model."""
+
+    model: ModelConfig
+    conventions: Conventions
+    statistics: dict[str, Statistics]  # by category of robot
+    tokenizer: str = pydantic.Field(repr=False)
+
+    def encoder(self, dataset: Dataset) -> Encoder:
+        if (category := dataset.info.category) not in self.statistics:
+            raise UserError(
+                f"the checkpoint does not fit {dataset.folder}: that set is {category}, and the checkpoint knows "
+                f"only {', '.join(self.statistics)}; run `egolap pretrain --init` on this set first"
+            )
+        return Encoder(Codec(self.tokenizer, self.conventions), self.statistics[category], dataset.info.frame)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    folder: epath.Path
+    step: int
+    weights_digest: str
+    card: Card
+    digests: dict[str, str]  # of each file
+
+    @classmethod
+    def open(cls, folder: files.PathLike) -> Self:
+        folder = files.path(folder)
+        try:
+            fields = json.loads((folder / MANIFEST).read_bytes())
+            if fields["format"] > FORMAT:
+                raise UserError(f"{folder} has format {fields['format']}, and this egolap reads {FORMAT}; upgrade it")
+            if fields.pop("digest") != _digest_fields(fields):
+                raise ValueError("its digest differs")
+            card = Card(**fields["card"], tokenizer=(folder / TOKENIZER).read_text())
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            raise DamagedError(f"{folder} is damaged: {MANIFEST} or {TOKENIZER} is unreadable") from None
+        digests = fields["files"]
+        return cls(
+            folder=folder, step=fields["step"], weights_digest=fields["weights_digest"], card=card, digests=digests
+        )
+
+    def verify(self, state: bool) -> Self:
+        """Read every file that will be used. The optimiser's `state` matters only for resuming."""
+        for name, digest in self._files(state).items():
+            if not (self.folder / name).exists() or _digest_file(self.folder / name) != digest:
+                raise DamagedError(f"{self.folder} is damaged: {name} is missing or altered")
+        return self
+
+    def copy(self, folder: epath.Path, state: bool) -> None:
+        folder.rmtree(missing_ok=True)
+        for name in self._files(state):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / name).copy(folder / name)
+        commit(folder, self.step, self.weights_digest, self.card)
+
+    def _files(self, state: bool) -> dict[str, str]:
+        return {name: digest for name, digest in self.digests.items() if state or not name.startswith(f"{STATE}/")}
+
+
+def commit(folder: epath.Path, step: int, weights_digest: str, card: Card) -> None:
+    """Turn a folder of arrays into a checkpoint."""
+    (folder / TOKENIZER).write_text(card.tokenizer)
+    found = list(_walk(folder))
+    files.flush(*found, *{file.parent for file in found}, folder.parent)
+    fields = {
+        "format": FORMAT,
+        "step": step,
+        "weights_digest": weights_digest,
+        "card": card.model_dump(exclude={"tokenizer"}),
+        "files": {file.relative_to(folder).as_posix(): _digest_file(file) for file in found},
+    }
+    files.write_atomic(folder / MANIFEST, json.dumps(fields | {"digest": _digest_fields(fields)}, indent=1).encode())
+
+
+def step_folder(run: epath.Path, step: int) -> epath.Path:
+    return run / "checkpoints" / f"step-{step:06d}"
+
+
+def saved_steps(run: epath.Path, committed: bool = True) -> list[int]:
+    folders = (run / "checkpoints").iterdir() if (run / "checkpoints").is_dir() else ()
+    names = {folder.name.removeprefix("step-"): folder for folder in folders if folder.name.startswith("step-")}
+    return sorted(int(n) for n, f in names.items() if n.isdecimal() and (not committed or (f / MANIFEST).exists()))
+
+
+def find(location: files.PathLike, state: bool = False) -> Checkpoint:
+    """The verified checkpoint at `location`, or the newest of the run there."""
+    folder = files.path(location)
+    if not (folder / MANIFEST).exists():
+        if not (steps := saved_steps(folder)):
+            raise UserError(f"{location} is not a checkpoint, nor a run that has one; give what `pretrain` wrote")
+        folder = step_folder(folder, steps[-1])
+    try:
+        return Checkpoint.open(folder).verify(state)
+    except DamagedError as error:
+        raise UserError(f"{error}; restore it, or name another checkpoint") from None
+
+
+def newest_whole(run: epath.Path) -> Checkpoint | None:
+    """Where a run resumes. Damaged checkpoints are reported and set aside, never deleted."""
+    damaged: dict[int, DamagedError] = {}
+    for step in reversed(saved_steps(run)):
+        try:
+            checkpoint = Checkpoint.open(step_folder(run, step)).verify(state=True)
+        except DamagedError as error:
+            damaged[step] = error
+            continue
+        for bad, reason in damaged.items():
+            aside = run / "checkpoints" / f"damaged-{bad:06d}-{os.urandom(2).hex()}"
+            step_folder(run, bad).rename(aside)
+            log.warning("%s; moved it to %s, and resuming from step %d", reason, aside.name, step)
+        return checkpoint
+    if damaged:
+        raise UserError(f"{damaged[max(damaged)]}, and no older one is whole; restore it, or remove it to start over")
+    return None
+
+
+def _walk(folder: epath.Path) -> Iterator[epath.Path]:
+    for entry in sorted(folder.iterdir()):
+        yield from _walk(entry) if entry.is_dir() else [entry]
+
+
+def _digest_fields(fields: dict) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True).encode())
+
+
+def _digest_file(file: epath.Path) -> str:
+    digest = xxhash.xxh3_128()
+    with file.open("rb") as stream:
+        while block := stream.read(1 << 24):
+            digest.update(block)
+    return digest.hexdigest()

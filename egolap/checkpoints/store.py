@@ -1,0 +1,102 @@
+"""Arrays to and from Orbax. Saves run in the background, and no device layout is needed to restore."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+from jax.experimental import multihost_utils
+
+from egolap import files
+from egolap.checkpoints import manifest
+from egolap.checkpoints.manifest import Card
+from egolap.config.jobs import CheckpointConfig
+from egolap.errors import JobError
+
+Placer = Callable[[tuple[int, ...]], jax.sharding.Sharding]
+
+
+def load(folder: epath.Path, prefixes: tuple[str, ...] = ("",), place: Placer | None = None) -> dict[str, Any]:
+    """The arrays whose names begin with one of `prefixes`: on devices as `place` says, or else in NumPy."""
+    with ocp.PyTreeCheckpointer() as reader:
+        stored = reader.metadata(folder).item_metadata.tree
+        wanted = {
+            name: ocp.ArrayRestoreArgs(sharding=place(tuple(array.shape))) if place else ocp.RestoreArgs(np.ndarray)
+            for name, array in stored.items()
+            if name.startswith(prefixes)
+        }
+        if not wanted:
+            return {}
+        item = {name: stored[name] for name in wanted}
+        return reader.restore(folder, ocp.args.PyTreeRestore(item, restore_args=wanted, partial_restore=True))
+
+
+class Saver:
+    """Writes one run's checkpoints, one at a time. Old ones go only after a newer one is whole."""
+
+    def __init__(self, run: files.PathLike, config: CheckpointConfig, card: Card) -> None:
+        self._run, self._config, self._card = files.path(run), config, card
+        self._writers = {
+            part: ocp.AsyncCheckpointer(
+                ocp.PyTreeCheckpointHandler(),
+                multiprocessing_options=ocp.options.MultiprocessingOptions(barrier_sync_key_prefix=part),
+            )
+            for part in (manifest.WEIGHTS, manifest.STATE)
+        }
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+
+    def save(self, step: int, digest: str, weights: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+        """Returns once the arrays have left the devices. Every host must call it."""
+        self.wait()
+        folder = manifest.step_folder(self._run, step)
+        with self._explained(folder):
+            if jax.process_index() == 0:
+                folder.rmtree(missing_ok=True)  # what a killed save left
+                folder.mkdir(parents=True)
+            if jax.process_count() > 1:
+                multihost_utils.sync_global_devices(f"save {step}")
+            for part, arrays in {manifest.WEIGHTS: weights, manifest.STATE: state}.items():
+                if arrays:
+                    self._writers[part].save(folder / part, ocp.args.PyTreeSave(dict(arrays)))
+        self._pending = self._thread.submit(self._finish, folder, step, digest)
+
+    def check(self) -> None:
+        """Raise now if a save in the background has failed."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        if self._pending:
+            self._pending.result()
+
+    def _finish(self, folder: epath.Path, step: int, digest: str) -> None:
+        with self._explained(folder):
+            for writer in self._writers.values():
+                writer.wait_until_finished()
+            if jax.process_index() == 0:
+                manifest.commit(folder, step, digest, self._card)
+                self._prune(step)
+
+    def _prune(self, newest: int) -> None:
+        whole, every = manifest.saved_steps(self._run), self._config.keep_every
+        kept = {*whole[-self._config.keep :], *(step for step in whole if every and step % every == 0)}
+        for step in manifest.saved_steps(self._run, committed=False):
+            if step < newest and step not in kept:
+                folder = manifest.step_folder(self._run, step)
+                (folder / manifest.MANIFEST).unlink(missing_ok=True)  # first, so that half of it never looks whole
+                folder.rmtree()
+
+    @contextlib.contextmanager
+    def _explained(self, folder: epath.Path) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as ValueError
+            reason = "no space left on the disk" if "No space left" in str(error) else str(error).splitlines()[0]
+            raise JobError(
+                f"cannot write {folder}: {reason}; earlier checkpoints are whole, so resume later"
+            ) from error

@@ -1,0 +1,26 @@
+"""The command line. Commands import what they need when they run, so that `--help` is quick."""
+
+import logging
+import sys
+
+from egolap import process
+from egolap.errors import JobError, StoppedError, UserError
+
+
+def main() -> None:
+    process.tune()
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(message)s"))
+    log = logging.getLogger("egolap")
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+    from egolap.cli.commands import app
+
+    try:
+        app()
+    except StoppedError as error:
+        sys.exit(128 + error.signal)
+    except (UserError, JobError, OSError) as error:
+        log.error("error: %s", " ".join(str(error).splitlines()))
+        mistaken = UserError | FileNotFoundError | NotADirectoryError | IsADirectoryError | PermissionError
+        sys.exit(2 if isinstance(error, mistaken) else 1)

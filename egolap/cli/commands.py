@@ -1,0 +1,174 @@
+"""Each command: its arguments, one call into the library, and its output."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from egolap.errors import UserError
+
+app = typer.Typer(
+    help="GRPO post-training for vision-language-action models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+data_app = typer.Typer(help="Turn recordings into training sets.", no_args_is_help=True)
+app.add_typer(data_app, name="data")
+
+Config = Annotated[str, Argument(help="A preset's name, or a TOML file.")]
+Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
+Out = Annotated[str, Option(help="The run folder. Running the same command again resumes it.")]
+Run = Annotated[str, Argument(help="A run folder.")]
+Data = Annotated[str | None, Option(help="A prepared set.")]
+Init = Annotated[str | None, Option(help="The checkpoint, or run, whose weights to start from.")]
+Fork = Annotated[str | None, Option(help="A checkpoint, or run, to continue in --out with changed settings.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, Option(help="Where the data and runs go.")] = Path("egolap-demo"), as_json: Json = False
+) -> None:
+    """Simulate demonstrations, pre-train, run GRPO on local Ray, and compare held-out cost."""
+    from egolap.demo import run_demo
+
+    show(run_demo(out), as_json)
+
+
+@data_app.command()
+def prepare(
+    source: Annotated[Path, Argument(help="A LeRobot v2.0 or v2.1 folder.")],
+    spec: Annotated[str, Option(help="A robot preset's name, or a TOML file.")],
+    out: Annotated[Path, Option(help="Where the set goes.")],
+    overrides: Overrides = None,
+    urdf: Annotated[Path | None, Option(help="The robot's kinematics.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Cut recordings into one-second windows with their language actions."""
+    from egolap.data import prepare
+    from egolap.data.spec import load_spec
+
+    show(prepare.prepare(source, load_spec(spec, overrides or ()), out, urdf).summary(), as_json)
+
+
+@app.command()
+def pretrain(
+    config: Config,
+    out: Out,
+    overrides: Overrides = None,
+    data: Data = None,
+    init: Init = None,
+    fork: Fork = None,
+    as_json: Json = False,
+) -> None:
+    """Train the supervised checkpoint that GRPO starts from."""
+    from egolap.config.jobs import PretrainConfig
+
+    settings = _settings(PretrainConfig, config, overrides, data)
+    from egolap.orchestrator import pretraining
+
+    show(pretraining.pretrain(settings, out, init, fork), as_json)
+
+
+@app.command()
+def grpo(
+    config: Config,
+    out: Out,
+    overrides: Overrides = None,
+    data: Data = None,
+    init: Init = None,
+    fork: Fork = None,
+    as_json: Json = False,
+) -> None:
+    """Post-train a checkpoint with GRPO on language actions."""
+    from egolap.config.jobs import GrpoConfig
+
+    settings = _settings(GrpoConfig, config, overrides, data)
+    from egolap.orchestrator import grpo
+
+    show(grpo.grpo(settings, out, init, fork), as_json)
+
+
+@app.command()
+def score(
+    file: Annotated[str, Argument(help="JSON lines with `target` and `completions`, or - for standard input.")],
+    overrides: Overrides = None,
+    as_json: Annotated[bool, Option("--json", help="The output is JSON lines either way.")] = True,
+) -> None:
+    """Rewards and advantages of groups of completions."""
+    from egolap.config import jobs, loading
+    from egolap.rewards.lines import score_lines
+
+    config = jobs.GrpoConfig.parse(loading.override({}, overrides or ()), "overrides").rewards
+    with open(sys.stdin.fileno() if file == "-" else file, encoding="utf-8-sig") as lines:
+        try:
+            for row in score_lines(lines, file, config):
+                print(json.dumps(row))
+        except UnicodeDecodeError:
+            raise UserError(f"{file}: not UTF-8 text; save it as UTF-8") from None
+
+
+@app.command("eval")
+def evaluate(
+    run: Annotated[str, Argument(help="A run folder, or a checkpoint.")],
+    data: Data = None,
+    mode: Annotated[str | None, Option(help="action or reasoning. By default, as the run sampled.")] = None,
+    samples: Annotated[int, Option(min=1, max=1024, help="Sampled completions for each observation.")] = 8,
+    observations: Annotated[int | None, Option(min=1, help="Use only this many, evenly spaced.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Cost, invalid rate and flow loss on held-out episodes."""
+    from egolap.evaluation import heldout
+
+    show(heldout.evaluate(run, data, mode=mode, samples=samples, observations=observations), as_json)
+
+
+@app.command()
+def status(run: Run, as_json: Json = False) -> None:
+    """Step, weights digest, health of the fleet and time left."""
+    from egolap.runs import status
+
+    show(status.status(run), as_json)
+
+
+@app.command()
+def bench(
+    name: Annotated[str, Argument(help="bench-small or bench-paper.")],
+    overrides: Overrides = None,
+    observations: Annotated[int | None, Option(min=1, help="Observations in one update.")] = None,
+    updates: Annotated[int, Option(min=1, help="Timed updates, after one that compiles.")] = 3,
+    as_json: Json = False,
+) -> None:
+    """Time whole GRPO updates through the real training code."""
+    from egolap.bench import update
+
+    chosen = [*(overrides or ()), *([f"observations={observations}"] if observations else [])]
+    show(update.measure(name, updates, chosen), as_json)
+
+
+def _settings(schema: Any, config: str, overrides: list[str] | None, data: str | None) -> Any:
+    from egolap.config.loading import load
+
+    settings = load(schema, config, overrides or ())
+    return settings.model_copy(update={"data": data}) if data else settings
+
+
+def show(result: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result))
+        return
+    width = max(map(len, result))
+    for key, value in result.items():
+        for line in value if isinstance(value, list) else [value]:
+            print(f"{key:<{width}}  {_text(line)}")
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_text(item)}" for key, item in value.items())
+    return "-" if value is None else f"{value:.4g}" if isinstance(value, float) and value < 1e4 else str(value)

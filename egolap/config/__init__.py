@@ -1,0 +1,1 @@
+"""Settings: their schemas, and how TOML files and overrides fill them."""

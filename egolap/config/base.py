@@ -1,0 +1,45 @@
+"""The base of every schema, and validation errors as one line."""
+
+import difflib
+import typing
+from collections.abc import Iterator
+from typing import Any, Self
+
+import pydantic
+
+from egolap.errors import UserError
+
+
+class Settings(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @classmethod
+    def parse(cls, values: Any, source: str) -> Self:
+        try:
+            return cls.model_validate(values)
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            key = ".".join(map(str, first["loc"]))
+            if first["type"] == "extra_forbidden":
+                stray = next(iter(flatten({key: first["input"]})), key)
+                named = ".".join(part for part in stray.split(".") if not part.isdigit())
+                nearest = difflib.get_close_matches(named, list(cls.dotted_keys()), n=1, cutoff=0)[0]
+                raise UserError(f"{source}: unknown key '{stray}'; did you mean '{nearest}'?") from None
+            reason = first["msg"].removeprefix("Value error, ")
+            given = "" if isinstance(first["input"], dict) else f" (got {first['input']!r})"
+            raise UserError(": ".join(filter(None, [source, key, reason])) + given) from None
+
+    @classmethod
+    def dotted_keys(cls) -> Iterator[str]:
+        for name, field in cls.model_fields.items():
+            kinds = (field.annotation, *typing.get_args(field.annotation))
+            tables = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Settings)]
+            yield from (f"{name}.{key}" for key in tables[0].dotted_keys()) if tables else [name]
+
+
+def flatten(table: dict[str, Any]) -> dict[str, Any]:
+    """Nested tables as one table of dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        flat |= {f"{key}.{k}": v for k, v in flatten(value).items()} if isinstance(value, dict) else {key: value}
+    return flat

@@ -1,0 +1,85 @@
+"""Model dimensions and text conventions. The defaults are the paper's."""
+
+from typing import Self
+
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from egolap.config.base import Settings
+
+CHUNK_STEPS = 30  # one second
+ARM_ACTION = 7  # translation, Euler angles, gripper
+ARM_STATE = 10  # position, 6-D rotation, gripper
+ACTION_SIZE = 2 * ARM_ACTION
+STATE_SIZE = 2 * ARM_STATE
+
+
+class VisionConfig(Settings):
+    image_size: PositiveInt = 224
+    """Side of the square that images are letterboxed to."""
+    patch_size: PositiveInt = 14
+    layers: PositiveInt = 27
+    width: PositiveInt = 1152
+    mlp_width: PositiveInt = 4304
+    heads: PositiveInt = 16
+
+    @property
+    def patches(self) -> int:
+        return (self.image_size // self.patch_size) ** 2
+
+    @model_validator(mode="after")
+    def _divides(self) -> Self:
+        if self.image_size % self.patch_size or self.width % self.heads:
+            raise ValueError("patch_size must divide image_size, and heads must divide width")
+        return self
+
+
+class TrunkConfig(Settings):
+    layers: PositiveInt = 18
+    """Also the expert's depth. The expert shares the head counts and head size too."""
+    width: PositiveInt = 2048
+    mlp_width: PositiveInt = 16384
+    heads: PositiveInt = 8
+    kv_heads: PositiveInt = 1
+    head_size: PositiveInt = 256
+    vocabulary: PositiveInt = 257_152
+    """For a model trained from scratch, the most tokens that its fitted tokenizer may have."""
+
+    @model_validator(mode="after")
+    def _divides(self) -> Self:
+        if self.heads % self.kv_heads or self.head_size % 2:
+            raise ValueError("kv_heads must divide heads, and head_size must be even")
+        return self
+
+
+class ExpertConfig(Settings):
+    width: PositiveInt = 1024
+    mlp_width: PositiveInt = 4096
+
+    @model_validator(mode="after")
+    def _even(self) -> Self:
+        if self.width % 2:
+            raise ValueError("width must be even")
+        return self
+
+
+class ModelConfig(Settings):
+    vision: VisionConfig = VisionConfig()
+    trunk: TrunkConfig = TrunkConfig()
+    expert: ExpertConfig = ExpertConfig()
+
+
+class Conventions(Settings):
+    """How motion becomes text. A checkpoint keeps the conventions that it was trained with."""
+
+    translation_step_cm: PositiveFloat = 1.0
+    rotation_step_deg: PositiveFloat = 5.0
+    maintain_gripper: bool = False
+    """Write `maintain gripper` when the gripper does not change."""
+    action_marker: str = "Action:"
+    reason_marker: str = "Reason:"
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        if not self.action_marker.strip() or self.action_marker == self.reason_marker or not self.reason_marker.strip():
+            raise ValueError("action_marker and reason_marker must be two different, non-blank texts")
+        return self

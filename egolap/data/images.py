@@ -1,0 +1,33 @@
+"""Storing images, and letterboxing them for the model."""
+
+import io
+
+import numpy as np
+from jaxtyping import UInt8
+from PIL import Image
+
+QUALITY = 92
+
+
+def fit(width: int, height: int, size: int) -> tuple[int, int]:
+    """The same shape, with the longer side equal to `size`."""
+    longer = max(width, height)
+    return max(1, width * size // longer), max(1, height * size // longer)
+
+
+def compress(pixels: UInt8[np.ndarray, "height width 3"], size: int) -> bytes:
+    image, buffer = Image.fromarray(pixels), io.BytesIO()
+    if max(image.size) > size:
+        image = image.resize(fit(*image.size, size), Image.Resampling.BILINEAR)
+    image.save(buffer, "JPEG", quality=QUALITY, subsampling=0)
+    return buffer.getvalue()
+
+
+def letterbox(jpeg: bytes, size: int) -> UInt8[np.ndarray, "S S 3"]:
+    """Resized with its shape kept, and padded with black. An odd pixel goes to the bottom or right."""
+    image = Image.open(io.BytesIO(jpeg), formats=["JPEG"])
+    width, height = fit(*image.size, size)
+    image.draft("RGB", (width, height))  # shrinks while decoding
+    canvas = Image.new("RGB", (size, size))
+    canvas.paste(image.resize((width, height), Image.Resampling.BILINEAR), ((size - width) // 2, (size - height) // 2))
+    return np.asarray(canvas)

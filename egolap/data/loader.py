@@ -1,0 +1,95 @@
+"""Which windows a step trains on, and how they look to the model. Both depend only on seed and position."""
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+import numpy as np
+from jaxtyping import Bool, Float, Int, UInt8
+
+from egolap.config.model import ACTION_SIZE
+from egolap.data import images, windows
+from egolap.data.dataset import Split, Window
+from egolap.data.statistics import Statistics
+from egolap.language import grammar, prompt
+from egolap.language.tokens import Codec
+from egolap.rollouts import Observation, Target
+
+PROMPT_BUCKET = 8  # prompts are padded to a multiple of this, so that few shapes are compiled
+
+
+class Stream(enum.IntEnum):
+    """Keeps apart the random numbers of different purposes."""
+
+    SAMPLING = 1
+    PROBING = 2
+    PRETRAINING = 3
+    VALIDATION = 4
+    MINIBATCHES = 5
+
+
+def generator(seed: int, stream: Stream, step: int, index: int) -> np.random.Generator:
+    return np.random.default_rng([seed, stream, step, index])
+
+
+class Loader:
+    """An endless sequence that visits every window once an epoch. It has no state to save."""
+
+    def __init__(self, split: Split, seed: int) -> None:
+        self._split = split
+        import grain  # which imports JAX, and `status` must not
+
+        self._order = grain.MapDataset.range(len(split)).shuffle(seed).repeat()
+
+    def __getitem__(self, position: int) -> Window:
+        return self._split[self._order[position]]
+
+
+class Encoder:
+    """Windows in a checkpoint's terms: its tokenizer, conventions and statistics."""
+
+    def __init__(self, codec: Codec, statistics: Statistics, frame: prompt.Frame) -> None:
+        self.codec, self._statistics, self._frame = codec, statistics, frame
+
+    def observation(self, window: Window) -> Observation:
+        text = prompt.write_prompt(window.instruction, self._frame, self._statistics.state.normalise(window.state))
+        return Observation(images=window.images, prompt=self.codec.prompt(text))
+
+    def target(self, window: Window) -> Target:
+        action = grammar.write(windows.net_motion(window.actions), window.grippers, self.codec.conventions)
+        return Target(action=action, grippers=window.grippers)
+
+    def actions(self, window: Window) -> Float[np.ndarray, "steps 14"]:
+        """A single arm takes the first seven columns, and the rest are zero."""
+        chunk = np.zeros((len(window.actions), ACTION_SIZE), np.float32)
+        chunk[:, : window.actions.shape[1]] = self._statistics.actions.normalise(window.actions)
+        return chunk
+
+
+class Padded(NamedTuple):
+    values: np.ndarray
+    mask: Bool[np.ndarray, "B N"]
+
+
+def pad(rows: Sequence[Sequence | np.ndarray], multiple: int = 1) -> Padded:
+    """Rows of different lengths as one array, zero-filled to a length that is a multiple of `multiple`."""
+    lengths, first = np.array([len(row) for row in rows]), np.asarray(rows[0])
+    mask = np.arange(-(-lengths.max() // multiple) * multiple) < lengths[:, None]
+    values = np.zeros((*mask.shape, *first.shape[1:]), np.int32 if first.dtype.kind == "i" else first.dtype)
+    values[mask] = np.concatenate(rows)
+    return Padded(values, mask)
+
+
+class Views(NamedTuple):
+    """A batch of observations."""
+
+    pixels: UInt8[np.ndarray, "B C S S 3"]
+    cameras: Bool[np.ndarray, "B C"]
+    prompt: Int[np.ndarray, "B L"]
+    prompt_mask: Bool[np.ndarray, "B L"]
+
+
+def stack(observations: Sequence[Observation], image_size: int) -> Views:
+    pixels = [np.stack([images.letterbox(jpeg, image_size) for jpeg in each.images]) for each in observations]
+    return Views(*pad(pixels), *pad([each.prompt for each in observations], PROMPT_BUCKET))

@@ -1,0 +1,114 @@
+"""`egolap data prepare`: episodes to a training set."""
+
+import math
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+from tqdm import tqdm
+
+from egolap import files
+from egolap.data import dataset, images, windows
+from egolap.data.episode import CAMERAS, Episode
+from egolap.data.spec import Layout, Spec
+from egolap.data.statistics import Range, Statistics
+from egolap.errors import UserError
+
+STATISTICS_WINDOWS = 50_000  # percentiles are exact up to here, and taken from evenly spaced windows beyond
+SPARE_VIDEO_FRAMES = 1  # recorders often write one frame after the last row
+
+
+def prepare(source: files.PathLike, spec: Spec, out: files.PathLike, urdf: Path | None = None) -> dataset.Dataset:
+    from egolap.data.lerobot import LeRobot  # only this reader needs a video decoder
+
+    recording = LeRobot(Path(source), spec, urdf)
+    return write_set(recording.indices, recording.read, spec, out)
+
+
+def write_set(
+    indices: Sequence[int], read: Callable[[int], Episode], layout: Layout, out: files.PathLike
+) -> dataset.Dataset:
+    """Holds one episode for each core in memory. The set appears at `out` only once it is whole."""
+    out = Path(out).expanduser().absolute()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists; choose another --out, or remove it")
+    if all(index % layout.holdout_every == 0 for index in indices):
+        raise UserError(f"no episode is left to train on: those at multiples of {layout.holdout_every} are held out")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
+        folder, pool = Path(scratch, "set"), ThreadPoolExecutor(min(32, os.cpu_count() or 1))
+        try:
+            written = pool.map(lambda index: _write_episode(read(index), layout, folder), indices)
+            entries = list(tqdm(written, "episodes", len(indices), disable=None))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        _describe(folder, entries, layout)
+        folder.rename(out)
+    return dataset.Dataset(out)
+
+
+def _write_episode(episode: Episode, layout: Layout, folder: Path) -> dict[str, Any]:
+    count, arms = episode.grippers.shape
+    cameras = [camera for camera in CAMERAS if camera in episode.images]
+    pictures = [[images.compress(image, layout.image_size) for image in episode.images[name]] for name in cameras]
+    for camera, jpegs in zip(cameras, pictures, strict=True):
+        if not count <= len(jpegs) <= count + SPARE_VIDEO_FRAMES:
+            raise UserError(f"episode {episode.index} has {count} poses but {len(jpegs)} {camera} images; repair it")
+    table = pa.table(
+        {
+            "instruction": pa.array(episode.instructions, pa.string()),
+            "rationale": pa.array(episode.rationales or [""] * count, pa.string()),
+            "state": _rows(windows.states(episode)),
+            "actions": _rows(windows.chunks(episode, layout.frame)),
+            "images": pa.array([[jpegs[t] for jpegs in pictures] for t in range(count)], pa.list_(pa.large_binary())),
+        }
+    )
+    heldout = episode.index % layout.holdout_every == 0
+    if heldout:  # a window that runs past the end is padded with stillness, which is no measured target
+        table = table.slice(0, max(0, count - math.ceil(episode.fps)))
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, table.schema) as writer:
+        writer.write_table(table)
+    content, file = memoryview(sink.getvalue()), dataset.episode_file(folder, episode.index)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(content)
+    return {
+        "episode": episode.index,
+        "split": "heldout" if heldout else "train",
+        "windows": len(table),
+        "bytes": len(content),
+        "digest": xxhash.xxh3_128_hexdigest(content),
+        "arms": arms,
+        "cameras": cameras,
+    }
+
+
+def _rows(values: np.ndarray) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(values.astype(np.float32).ravel(), values[0].size)
+
+
+def _describe(folder: Path, entries: list[dict[str, Any]], layout: Layout) -> None:
+    first = entries[0]
+    for entry in entries:
+        if (entry["arms"], entry["cameras"]) != (first["arms"], first["cameras"]):
+            raise UserError(f"episodes {first['episode']} and {entry['episode']} differ in their arms or cameras")
+    index = pa.Table.from_pylist(entries).drop_columns(["arms", "cameras"])
+    pq.write_table(index, folder / dataset.INDEX)
+    train = dataset.split(folder, index, "train")
+    seen = (train[position] for position in train.spread(STATISTICS_WINDOWS))
+    states, actions = zip(*((window.state.copy(), window.actions.copy()) for window in seen), strict=True)
+    info = dataset.SetInfo(
+        category="one-arm" if first["arms"] == 1 else "two-arm",
+        frame=layout.frame,
+        cameras=first["cameras"],
+        statistics=Statistics(state=Range.of(np.stack(states)), actions=Range.of(np.stack(actions))),
+        index_digest=xxhash.xxh3_128_hexdigest((folder / dataset.INDEX).read_bytes()),
+    )
+    (folder / dataset.INFO).write_text(info.model_dump_json(indent=1), encoding="utf-8")

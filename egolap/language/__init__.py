@@ -1,0 +1,1 @@
+"""Motion as text: frames, the grammar, the prompt and tokens."""

@@ -1,0 +1,89 @@
+"""Text as token ids, and fitting a tokenizer for a model that is trained from scratch."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+import tokenizers
+
+from egolap.config.model import Conventions
+from egolap.errors import UserError
+from egolap.language import grammar, prompt
+
+PAD, EOS, BOS = 0, 1, 2  # as in PaliGemma
+SPECIAL = ("<pad>", "<eos>", "<bos>")
+MAX_PROMPT_TOKENS = 1024
+MAX_RATIONALE_TOKENS = 512
+
+
+class Codec:
+    """Prompt, markers, rationale and action are encoded apart, so that no token spans two of them."""
+
+    def __init__(self, tokenizer_json: str, conventions: Conventions) -> None:
+        self.conventions = conventions
+        self._tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
+        self._tokenizer.encode_special_tokens = True  # "<eos>" in an instruction is text
+        self.size = self._tokenizer.get_vocab_size()
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False).ids
+
+    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        """Special tokens stay visible, so that a stray one makes a completion invalid."""
+        return self._tokenizer.decode_batch(sequences, skip_special_tokens=False)
+
+    def prompt(self, text: str) -> list[int]:
+        ids = [BOS, *self.encode(text)]
+        if len(ids) > MAX_PROMPT_TOKENS:
+            raise UserError(f"the prompt '{text[:60]}…' has over {MAX_PROMPT_TOKENS} tokens; shorten its instruction")
+        return ids
+
+    def marker(self, mode: Literal["action", "reasoning"]) -> list[int]:
+        """The given first tokens of a target, by which the caller picks the mode."""
+        return self.encode(self.conventions.action_marker if mode == "action" else self.conventions.reason_marker)
+
+    def target(self, action: str, rationale: str = "", learn_rationale: bool = False) -> tuple[list[int], list[bool]]:
+        """A target's ids, and which of them get loss (§3.5). A long rationale is cut, the action never."""
+        given = self.marker("reasoning" if rationale else "action")
+        reasons = []
+        if rationale:
+            reasons = self.encode(f" {prompt.clean(rationale)}")[:MAX_RATIONALE_TOKENS]
+            reasons += self.encode(f" {self.conventions.action_marker}")
+        answer = [*self.encode(f" {action}"), EOS]
+        return given + reasons + answer, [False] * len(given) + [learn_rationale] * len(reasons) + [True] * len(answer)
+
+    def numbers(self) -> dict[int, int]:
+        """Token id to value, for the tokens that are whole numbers."""
+        return {ids[0]: n for n in range(prompt.BINS) if len(ids := self.encode(f" {n}")) == 1}
+
+
+def fit_tokenizer(texts: Iterable[str], conventions: Conventions, vocabulary: int) -> str:
+    """Byte-level BPE over `texts`. Each number to 255, and each fixed stretch of text between numbers, is one token."""
+    fixed = [*_fixed_stretches(conventions), *(f" {n}" for n in range(prompt.BINS))]
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    if vocabulary < (least := len(SPECIAL) + len(alphabet) + len(fixed)):
+        raise UserError(f"model.trunk.vocabulary is {vocabulary}, but bytes and the grammar need {least}; raise it")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=vocabulary - len(fixed), special_tokens=list(SPECIAL), initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator((f" {prompt.clean(text)}" for text in texts), trainer)
+    tokenizer.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in fixed])
+    return tokenizer.to_str()
+
+
+def _fixed_stretches(conventions: Conventions) -> list[str]:
+    phrases = [words for axis in grammar.AXES for words in (axis.positive, axis.negative)] + [*grammar.GRIPPER_PHRASES]
+    before = ["", *(f" {unit}," for unit in dict.fromkeys(axis.unit for axis in grammar.AXES))]
+    return [
+        prompt.OPENING,
+        *(prompt.REQUEST.format(frame=name) for name in prompt.FRAME_NAMES.values()),
+        prompt.CLOSING,
+        conventions.action_marker,
+        conventions.reason_marker,
+        f" {conventions.action_marker}",
+        f" {grammar.ARM_LABELS[0]}",
+        f". {grammar.ARM_LABELS[1]}",
+        *(f"{unit} {phrase}" for unit in before for phrase in phrases),
+    ]

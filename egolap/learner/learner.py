@@ -1,0 +1,134 @@
+"""Holds the trained weights, applies GRPO updates, publishes the result and saves it."""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from egolap import files
+from egolap.checkpoints import manifest, store
+from egolap.config.jobs import GrpoConfig
+from egolap.data import loader
+from egolap.errors import JobError
+from egolap.language.tokens import Codec
+from egolap.learner import gradients
+from egolap.model import tree, weights
+from egolap.model.layers import Weights, scope
+from egolap.rollouts import Batch, WeightUpdate
+from egolap.training import mesh, optimizer, sync
+from egolap.training.mesh import Mesh, Seat
+
+
+class Learner:
+    def __init__(self, config: GrpoConfig, run: str, start: str, resume: str | None, seat: Seat) -> None:
+        mesh.reserve_cpu_devices(config.learner.devices)
+        mesh.join_hosts(seat, config.learner.hosts, config.cluster.start_seconds)
+        self._config, self._seat = config, seat
+        self._mesh = Mesh.claim("learner", config.learner, config.learner.fsdp, config.learner.hosts)
+        card = manifest.Checkpoint.open(start).card
+        self._marker = Codec(card.tokenizer, card.conventions).marker(config.sampling.mode)
+        self._saver = store.Saver(run, config.checkpoint, card)
+
+        # With adapters, a checkpoint's weights are merged, so the frozen part always comes from the start.
+        source = start if config.lora.rank else resume or start
+        self._frozen = store.load(files.path(source) / manifest.WEIGHTS, place=self._mesh.sharding)
+        state = files.path(resume) / manifest.STATE if resume else None
+        saved = store.load(state, ("adam.", "adapters."), self._mesh.sharding) if state else {}
+        layout = weights.trained_by_grpo(card.model, config.lora.rank)
+        if config.lora.rank:
+            trained = scope(saved, "adapters") or self._mesh.place(weights.initialise(layout, config.seed))
+        else:
+            trained = {name: self._frozen.pop(name) for name in layout}
+        self._optimizer = optimizer.Optimizer(config.optimizer, self._mesh, trained, saved)
+        self._base = optimizer.cast({k: v for k, v in self._frozen.items() if "trunk." in k}, config.precision)
+
+        # Later steps sample from these, so they are part of the state.
+        self._versions = _stale_versions(store.load(state, ("stale.",)) if state else {}, config.precision)
+        self._remember(manifest.Checkpoint.open(resume).step if resume else 0)
+
+        self._accumulate = self._mesh.jit(
+            functools.partial(gradients.accumulate, card.model.trunk, config),
+            donate_argnums=0,
+            out_shardings=(self._mesh.shardings(trained), self._mesh.replicated),
+        )
+        score = functools.partial(tree.score, card.model.trunk, temperature=config.sampling.temperature)
+        self._score = self._mesh.jit(score, out_shardings=self._mesh.batch)
+
+    def held(self) -> list[WeightUpdate]:
+        """Every version that a later step may sample from, oldest first. Only the first host answers."""
+        return [sync.encode(version) for version in self._versions] if self._seat.rank == 0 else []
+
+    def update(self, step: int, batch: Batch, deltas: bool) -> tuple[dict[str, float], WeightUpdate | None]:
+        """Metrics, and from the first host the new weights."""
+        self._saver.check()
+        config, previous = self._config, self._versions[-1]
+        on_policy = config.sampled_version(step) == previous.number
+        minibatches = [list(self._passes(batch, members)) for members in self._minibatches(step, len(batch.groups))]
+        if config.loss.mismatch_cap:
+            minibatches[1:] = [[self._rescored(each) for each in passes] for passes in minibatches[1:]]
+        rows = []
+        for index, passes in enumerate(minibatches):
+            total, metrics = self.gradient(passes, fresh=index == 0 and (on_policy or config.loss.mismatch_cap > 0))
+            if index == 0 and on_policy and metrics["sampler_mismatch"] > config.loss.mismatch_limit:
+                raise JobError(
+                    f"step {step}: sampler and learner log-probs differ by {metrics['sampler_mismatch']:.3g} at equal "
+                    "weights, which is over loss.mismatch_limit; the update was not applied"
+                )
+            rows.append(metrics | self._optimizer.apply(total))
+        self._remember(step)
+        means = {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
+        update = sync.encode(self._versions[-1], previous if deltas else None) if self._seat.rank == 0 else None
+        return means | {"sampler_mismatch": rows[0]["sampler_mismatch"]}, update
+
+    def gradient(self, passes: list[gradients.Pass], fresh: bool) -> tuple[Weights, dict[str, float]]:
+        working = optimizer.cast(self._optimizer.weights, self._config.precision)
+        total, parts = self._optimizer.zeros(self._optimizer.weights), []
+        for each in passes:
+            total, statistics = self._accumulate(total, working, self._base, each, fresh)
+            parts.append(jax.device_get(statistics))
+        return total, {name: sum(float(part[name]) for part in parts) for name in parts[0]}
+
+    def save(self, step: int) -> None:
+        whole = weights.merge_adapters(self._frozen | self._optimizer.weights)
+        state: dict = self._optimizer.moments()
+        if self._config.lora.rank:
+            state |= {f"adapters.{name}": value for name, value in self._optimizer.weights.items()}
+        for version in self._versions[:-1]:
+            state |= {f"stale.{version.number}.{name}": value for name, value in version.tensors.items()}
+        self._saver.save(step, mesh.digest(whole), whole, state)
+
+    def wait(self) -> None:
+        self._saver.wait()
+
+    def _remember(self, number: int) -> None:
+        working = optimizer.cast(self._optimizer.weights, self._config.precision)
+        # A copy, since on the CPU a view would share memory that the next update overwrites.
+        newest = sync.Version(number, {name: mesh.gather(value).copy() for name, value in working.items()})
+        self._versions = [*self._versions, newest][-1 - self._config.fleet.staleness :]
+
+    def _minibatches(self, step: int, size: int) -> Iterator[np.ndarray]:
+        """The first pass keeps the loader's order, which is random already."""
+        for index in range(self._config.update.passes):
+            rng = loader.generator(self._config.seed, loader.Stream.MINIBATCHES, step, index)
+            yield from np.split(rng.permutation(size) if index else np.arange(size), self._config.update.minibatches)
+
+    def _passes(self, batch: Batch, members: np.ndarray) -> Iterator[gradients.Pass]:
+        size = self._config.pass_size
+        for first in range(0, len(members), size):
+            rows = first + np.array(self._mesh.local_rows(size))
+            chosen, shares = members[np.minimum(rows, len(members) - 1)], (rows < len(members)) / len(members)
+            groups, chunk_tokens = [batch.groups[index] for index in chosen], self._config.update.chunk_tokens
+            yield self._mesh.split(
+                gradients.assemble(groups, batch.advantages[chosen], shares, self._marker, chunk_tokens)
+            )
+
+    def _rescored(self, each: gradients.Pass) -> gradients.Pass:
+        """With the learner's own log-probs, before any update of this step, as the old ones."""
+        working = self._base | optimizer.cast(self._optimizer.weights, self._config.precision)
+        return each._replace(tokens=each.tokens._replace(old=self._score(working, each.inputs, each.tree)))
+
+
+def _stale_versions(saved: dict, precision: str) -> list[sync.Version]:
+    numbers = sorted({int(name.split(".")[1]) for name in saved})
+    return [sync.Version(number, optimizer.cast(scope(saved, f"stale.{number}"), precision)) for number in numbers]

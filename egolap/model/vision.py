@@ -1,0 +1,36 @@
+"""SigLIP, and the projector into the trunk's width."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from egolap.config.model import VisionConfig
+from egolap.model.layers import KV, Weights, attend, linear, rms, scope
+
+
+def encode_images(
+    config: VisionConfig, weights: Weights, images: Float[Array, "B C S S 3"], remat: bool = False
+) -> Float[Array, "B I D"]:
+    """Pixels in [0, 255] to image tokens, camera after camera."""
+    weights = scope(weights, "vision")
+    b, c = images.shape[:2]
+    side, patch = config.image_size // config.patch_size, config.patch_size
+    patches = images.reshape(b, c, side, patch, side, patch, 3).swapaxes(3, 4).reshape(b, c, side * side, -1)
+    x = linear(weights, "patch", patches / 127.5 - 1) + weights["position"]
+    x = x.astype(weights["position"].dtype)
+    block = jax.checkpoint(_block, static_argnums=0) if remat else _block
+    for layer in range(config.layers):
+        x = block(config.heads, scope(weights, str(layer)), x)
+    return linear(weights, "projector", _layer_norm(weights, "norm", x)).reshape(b, c * config.patches, -1)
+
+
+def _block(heads: int, block: Weights, x: Float[Array, "B C N D"]) -> Float[Array, "B C N D"]:
+    h = _layer_norm(block, "attention_norm", x)
+    queries, keys, values = (linear(block, name, h).reshape(*x.shape[:-1], heads, -1) for name in "qkv")
+    x += linear(block, "o", attend(queries, KV(jnp.moveaxis(keys, 3, 1), jnp.moveaxis(values, 3, 1)), None))
+    return x + linear(block, "down", jax.nn.gelu(linear(block, "up", _layer_norm(block, "mlp_norm", x))))
+
+
+def _layer_norm(weights: Weights, name: str, x: Float[Array, "*shape D"]) -> Float[Array, "*shape D"]:
+    centred = x - x.mean(-1, keepdims=True, dtype=jnp.float32)
+    return (rms(centred) * weights[f"{name}.scale"] + weights[f"{name}.bias"]).astype(x.dtype)

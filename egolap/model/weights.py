@@ -1,0 +1,113 @@
+"""Every weight's name, shape and initial value. Kernels are (in, out). This needs no JAX and no device."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from egolap.config.model import ACTION_SIZE, ModelConfig, TrunkConfig, VisionConfig
+
+HostWeights = dict[str, np.ndarray]
+
+
+class Tensor(NamedTuple):
+    shape: tuple[int, ...]
+    std: float = 0.0
+    mean: float = 0.0
+
+
+def layout(config: ModelConfig) -> dict[str, Tensor]:
+    return _vision(config.vision, config.trunk.width) | _trunk(config.trunk) | _expert(config)
+
+
+def trained_by_grpo(config: ModelConfig, lora_rank: int) -> dict[str, Tensor]:
+    """The trunk with its tied embeddings; or low-rank adapters on its matrices, which start as no change."""
+    if not lora_rank:
+        return _trunk(config.trunk)
+    adapters = {}
+    for name, tensor in _trunk(config.trunk).items():
+        if name.endswith(".kernel"):
+            rows, columns = tensor.shape
+            adapters[name.replace(".kernel", ".lora_a")] = Tensor((rows, lora_rank), tensor.std)
+            adapters[name.replace(".kernel", ".lora_b")] = Tensor((lora_rank, columns))
+    return adapters
+
+
+def merge_adapters(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """The same model, with each low-rank pair added into its kernel."""
+    merged = {name: tensor for name, tensor in weights.items() if ".lora_" not in name}
+    for name in (name.removesuffix(".lora_a") for name in weights if name.endswith(".lora_a")):
+        merged[f"{name}.kernel"] = weights[f"{name}.kernel"] + weights[f"{name}.lora_a"] @ weights[f"{name}.lora_b"]
+    return merged
+
+
+def count(tensors: Mapping[str, Tensor]) -> int:
+    return sum(math.prod(tensor.shape) for tensor in tensors.values())
+
+
+def initialise(tensors: Mapping[str, Tensor], seed: int) -> HostWeights:
+    rng = np.random.default_rng(seed)
+    return {name: mean + std * rng.standard_normal(shape, np.float32) for name, (shape, std, mean) in tensors.items()}
+
+
+def order_numbers(table: Float[np.ndarray, "V D"], numbers: Mapping[int, int], seed: int) -> None:
+    """Start the embeddings of number tokens on a smooth curve.
+
+    A trunk trained from scratch then need not learn from little data that 41 lies between 40 and 42.
+    """
+    rng, width = np.random.default_rng(seed), table.shape[1]
+    angles = 2 * np.pi * np.array(list(numbers.values()))[:, None] / np.geomspace(12, 1024, width)
+    table[list(numbers)] = table.std() * 2**0.5 * np.cos(angles + rng.uniform(0, 2 * np.pi, width))
+
+
+def _linear(name: str, rows: int, columns: int, bias: bool = False, gain: float = 1.0) -> dict[str, Tensor]:
+    kernel = {f"{name}.kernel": Tensor((rows, columns), gain * rows**-0.5)}
+    return kernel | {f"{name}.bias": Tensor((columns,))} if bias else kernel
+
+
+def _vision(config: VisionConfig, out_width: int) -> dict[str, Tensor]:
+    width = config.width
+    tensors = _linear("vision.patch", 3 * config.patch_size**2, width, bias=True)
+    tensors["vision.position"] = Tensor((config.patches, width), width**-0.5)
+    norms = ["vision.norm"]
+    for block in (f"vision.{layer}" for layer in range(config.layers)):
+        norms += [f"{block}.attention_norm", f"{block}.mlp_norm"]
+        for name in "qkvo":
+            tensors |= _linear(f"{block}.{name}", width, width, bias=True)
+        tensors |= _linear(f"{block}.up", width, config.mlp_width, bias=True)
+        tensors |= _linear(f"{block}.down", config.mlp_width, width, bias=True)
+    for norm in norms:
+        tensors |= {f"{norm}.scale": Tensor((width,), mean=1.0), f"{norm}.bias": Tensor((width,))}
+    return tensors | _linear("vision.projector", width, out_width, bias=True)
+
+
+def _gemma_block(name: str, trunk: TrunkConfig, width: int, mlp_width: int) -> dict[str, Tensor]:
+    queries, keys = trunk.heads * trunk.head_size, trunk.kv_heads * trunk.head_size
+    tensors = _linear(f"{name}.o", queries, width) | _linear(f"{name}.down", mlp_width, width)
+    for part, columns in {"q": queries, "k": keys, "v": keys, "gate": mlp_width, "up": mlp_width}.items():
+        tensors |= _linear(f"{name}.{part}", width, columns)
+    return tensors
+
+
+def _trunk(config: TrunkConfig) -> dict[str, Tensor]:
+    width = config.width
+    tensors = {"trunk.embedding": Tensor((config.vocabulary, width), width**-0.5), "trunk.norm": Tensor((width,))}
+    for block in (f"trunk.{layer}" for layer in range(config.layers)):
+        tensors |= _gemma_block(block, config, width, config.mlp_width)
+        tensors |= {f"{block}.attention_norm": Tensor((width,)), f"{block}.mlp_norm": Tensor((width,))}
+    return tensors
+
+
+def _expert(config: ModelConfig) -> dict[str, Tensor]:
+    width = config.expert.width
+    tensors = _linear("expert.in", ACTION_SIZE, width, bias=True) | _linear("expert.out", width, ACTION_SIZE, bias=True)
+    tensors |= _linear("expert.time_in", width, width, bias=True) | _linear("expert.time_out", width, width, bias=True)
+    norms = ["expert.norm"]
+    for block in (f"expert.{layer}" for layer in range(config.trunk.layers)):
+        tensors |= _gemma_block(block, config.trunk, width, config.expert.mlp_width)
+        norms += [f"{block}.attention_norm", f"{block}.mlp_norm"]
+    for norm in norms:  # zero gates: each block starts as the identity
+        tensors |= _linear(norm, width, 3 * width, bias=True, gain=0.0)
+    return tensors

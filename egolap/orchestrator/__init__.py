@@ -1,0 +1,1 @@
+"""Drives the roles: placement, the work queue, staleness and restarts."""

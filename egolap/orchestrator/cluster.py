@@ -1,0 +1,225 @@
+"""Workers as Ray actors. Arguments and results travel as msgpack, typed by each method's annotations."""
+
+import contextlib
+import functools
+import logging
+import os
+import pkgutil
+import secrets
+import site
+import socket
+import sys
+import tempfile
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from egolap import process, wire
+from egolap.config.jobs import ClusterConfig, RoleConfig
+from egolap.errors import JobError, UserError
+from egolap.orchestrator.workers import Site, Worker, WorkerLostError, collect
+
+LOOPBACK = "127.0.0.1"
+QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
+
+
+@contextlib.contextmanager
+def connect(config: ClusterConfig) -> Iterator["RaySite"]:
+    """Attach to the caller's Ray session, or to `config.address`; or else start a private cluster for this job."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield RaySite()
+        return
+    with contextlib.ExitStack() as stack:
+        environment, options = QUIET, {"address": config.address}
+        if not config.address:
+            home = stack.enter_context(tempfile.TemporaryDirectory(prefix="egolap-", dir=_short_temp()))
+            environment, options = private_environment(Path(home)), _private_options(home)
+        real_home = {"HOME": str(Path.home())}
+        stack.enter_context(_environment(process.environment() | environment))
+        try:
+            import ray
+        except ImportError:
+            raise UserError("Ray is not installed; install it, or set fleet.actors=0") from None
+        before = set(psutil.Process().children())
+        stack.callback(_shut_down, before)
+        try:
+            ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            reason = str(error).strip().splitlines()[0]
+            if config.address:
+                raise UserError(f"cluster.address: cannot attach to {config.address}: {reason}") from error
+            raise JobError(f"Ray did not start: {reason}; fleet.actors=0 runs without it") from error
+        os.environ.update(real_home)
+        yield RaySite({} if config.address else real_home)
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """Keeps a Ray that is started here on loopback, behind a token, and out of the user's own `~/.ray`."""
+    # Without this file in its home, Ray asks three clouds' metadata servers where it runs, whatever else is set.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return QUIET | {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise move with HOME
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, what makes Ray keep to 127.0.0.1 on Linux too
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+    }
+
+
+def _private_options(home: str) -> dict[str, Any]:
+    return {"address": "local", "include_dashboard": False, "_node_ip_address": LOOPBACK, "_temp_dir": home}
+
+
+def _short_temp() -> str:
+    """Ray puts sockets in its folder, and a socket's path may have only about a hundred bytes."""
+    return min(tempfile.gettempdir(), "/tmp", key=len)
+
+
+def _shut_down(before: set[psutil.Process]) -> None:
+    import ray
+
+    ours = [child for child in psutil.Process().children() if child not in before]
+    with contextlib.suppress(psutil.Error):
+        ours += [descendant for child in ours for descendant in child.children(recursive=True)]
+    ray.shutdown()
+    for straggler in ours:  # such as a stopped actor, which cannot notice that its node has gone
+        with contextlib.suppress(psutil.Error):
+            straggler.kill()
+
+
+@contextlib.contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    saved = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in saved.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+
+class RaySite(Site):
+    remote = True
+
+    def __init__(self, environment: dict[str, str] | None = None) -> None:
+        self._environment = environment or {}
+
+    def spawn(self, name: str, role: RoleConfig) -> Worker:
+        return RayWorker(name, role, self._environment)
+
+    def share(self, record: Any) -> Any:
+        import ray
+
+        return ray.put(np.frombuffer(wire.pack(record), np.uint8))  # an array is read in place, once for each node
+
+    def settle(self, roles: dict[str, tuple[RoleConfig, int]]) -> dict[str, RoleConfig]:
+        """Each role, which comes with its count of processes, with `auto` replaced by a kind of device."""
+        import ray
+
+        found = ray.cluster_resources()
+        gpus = sum(role.devices * count for role, count in roles.values() if role.device in ("auto", "gpu"))
+        kind = "gpu" if "GPU" in found else "cpu"
+        for name, (role, _) in roles.items():
+            if role.device == "auto" and ("TPU" in found or 0 < found.get("GPU", 0) < gpus):
+                raise UserError(
+                    f"{name}.device is auto, but the cluster has TPUs or too few GPUs for every process to have its "
+                    "own; name each role's device, or set fleet.actors=0 to share"
+                )
+        return {n: r.model_copy(update={"device": kind}) if r.device == "auto" else r for n, (r, _) in roles.items()}
+
+
+class RayWorker(Worker):
+    def __init__(self, name: str, role: RoleConfig, environment: dict[str, str]) -> None:
+        import ray
+
+        super().__init__(name)
+        self._needs = {"CPU": role.cpus, role.device.upper(): role.devices} if role.device != "cpu" else {}
+        self._needs |= role.resources
+        self._actor = _host_class().options(
+            num_cpus=role.cpus,
+            num_gpus=role.devices if role.device == "gpu" else 0,
+            resources=role.resources | ({"TPU": role.devices} if role.device == "tpu" else {}),
+            scheduling_strategy="SPREAD",
+        ).remote(name, environment | {"JAX_PLATFORMS": JAX_PLATFORMS[role.device]})  # fmt: skip
+        self._ray = ray
+
+    def submit(self, method: Callable[..., Any], *args: Any) -> Future[Any]:
+        packed = [arg if isinstance(arg, self._ray.ObjectRef) else wire.pack(arg) for arg in args]
+        reply = self._actor.run.remote(f"{method.__module__}:{method.__qualname__}", *packed)
+        return self._future(reply, functools.partial(wire.unpack, _annotations(method)[-1]))
+
+    def locate(self, seconds: float) -> str:
+        try:
+            ((self.host, port, self.pid),) = collect(
+                [self], [self._future(self._actor.locate.remote(), tuple)], seconds
+            )
+        except WorkerLostError as error:
+            raise WorkerLostError(f"{error}; has the cluster room for {self._needs or 'it'}?") from None
+        return f"{self.host}:{port}"
+
+    def kill(self) -> None:
+        self._ray.kill(self._actor)
+
+    def _future(self, reply: Any, decode: Callable[[Any], Any]) -> Future[Any]:
+        future: Future[Any] = Future()
+
+        def finish(answer: Future[Any]) -> None:
+            try:
+                future.set_result(decode(answer.result()))
+            except Exception as error:
+                cause = getattr(error, "cause", None) or error
+                reason = f"{type(cause).__name__}: {cause}".splitlines()[0]
+                lost = WorkerLostError(f"{self.name} failed: {reason:.300}")
+                future.set_exception(cause if isinstance(cause, UserError | JobError) else lost)
+
+        reply.future().add_done_callback(finish)
+        return future
+
+
+class Host:
+    """The Ray actor. It holds one role object."""
+
+    def __init__(self, name: str, environment: dict[str, str]) -> None:
+        self._name = name
+        os.environ.update(environment)
+        process.tune()
+
+    def __repr__(self) -> str:
+        return self._name
+
+    def locate(self) -> tuple[str, int, int]:
+        import ray
+
+        host = ray.util.get_node_ip_address()
+        with socket.create_server((host, 0)) as free:
+            return host, free.getsockname()[1], os.getpid()
+
+    def run(self, name: str, *packed: bytes) -> bytes:
+        method = pkgutil.resolve_name(name)
+        args = [wire.unpack(kind, arg) for kind, arg in zip(_annotations(method), packed, strict=False)]
+        if isinstance(method, type):
+            self._role = method(*args)
+            return wire.pack(None)
+        return wire.pack(method(self._role, *args))
+
+
+@functools.cache
+def _host_class() -> Any:
+    import ray
+
+    return ray.remote(Host)
+
+
+@functools.cache
+def _annotations(method: Any) -> list[Any]:
+    """The types of the parameters, then of the result."""
+    return list(typing.get_type_hints(method.__init__ if isinstance(method, type) else method).values())

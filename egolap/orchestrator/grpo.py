@@ -1,0 +1,170 @@
+"""`egolap grpo`: sample, score, learn, publish."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+
+from egolap import files
+from egolap.actors.sampler import Sampler
+from egolap.config.jobs import GrpoConfig, RoleConfig
+from egolap.data.dataset import Window
+from egolap.data.loader import Loader
+from egolap.errors import JobError
+from egolap.evaluation import heldout
+from egolap.learner.learner import Learner
+from egolap.orchestrator import cluster
+from egolap.orchestrator.fleet import Fleet, Task
+from egolap.orchestrator.job import Job, describe
+from egolap.orchestrator.setup import OpenRun, open_run
+from egolap.orchestrator.versions import Versions
+from egolap.orchestrator.workers import Site, Worker, WorkerLostError
+from egolap.rewards.service import RewardService
+from egolap.rollouts import Batch, Samples, Scores, Target, Work
+from egolap.runs import records
+from egolap.runs.folder import Row
+from egolap.runs.status import status
+from egolap.training.mesh import reserve_cpu_devices
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+def grpo(
+    config: GrpoConfig, out: files.PathLike, init: files.PathLike | None = None, fork: files.PathLike | None = None
+) -> dict[str, Any]:
+    """Train, or resume, the run at `out`. Returns its status."""
+    with open_run(config, out, init, fork) as run:
+        if not run.finished(config):
+            with placed(config) as (site, config), contextlib.closing(GrpoJob(config, run, site)) as job:
+                job.train()
+    return status(out)
+
+
+@contextlib.contextmanager
+def placed(config: GrpoConfig) -> Iterator[tuple[Site, GrpoConfig]]:
+    if config.fleet.actors == 0:
+        reserve_cpu_devices(max(config.learner.devices, config.sampler.devices))
+        yield Site(), config
+        return
+    with cluster.connect(config.cluster) as site:
+        roles = {"learner": (config.learner, config.learner.hosts), "sampler": (config.sampler, config.fleet.actors)}
+        yield site, config.model_copy(update=site.settle(roles))
+
+
+class GrpoJob(Job):
+    LEARNER: Any = Learner
+    SAMPLER: Any = Sampler
+    SHOWN = ("cost", "invalid_rate", "kl")
+    config: GrpoConfig
+
+    def __init__(self, config: GrpoConfig, run: OpenRun, site: Site) -> None:
+        super().__init__(config, run, site)
+        self._encoder, self._loader = run.card.encoder(run.dataset), Loader(run.dataset.train, config.seed)
+        self._fleet = Fleet(site, config, self.SAMPLER, str(run.folder.start))
+        self._rewards: Worker | None = None
+        self._writer = ThreadPoolExecutor(1)
+        self._versions = Versions(site, config.fleet.staleness)
+        self._ahead: dict[int, tuple[list[Window], list[Task]]] = {}
+
+    def close(self) -> None:
+        self._fleet.close()
+        self._writer.shutdown()
+        if self._rewards:
+            self._rewards.kill()
+
+    def learner_arguments(self, resume: str | None) -> tuple[Any, ...]:
+        return self.config, str(self.run.folder.path), str(self.run.folder.start), resume
+
+    def begin(self, step: int) -> None:
+        self._fleet.clear()
+        self._versions, self._ahead = Versions(self.site, self.config.fleet.staleness), {}
+        for update in self.call_learner(self.LEARNER.held):
+            self._versions.publish(update)
+        for later in range(step + 1, step + 2 + self.config.fleet.staleness):
+            self._request(later)
+
+    def step(self, step: int) -> Row:
+        windows, tasks = self._ahead.pop(step)
+        marks = [time.monotonic()]
+        groups = self._fleet.gather(tasks, self.keep_watch)
+        marks.append(time.monotonic())
+        targets = [self._encoder.target(window) for window in windows]
+        scores = self._score(targets, [group.samples for group in groups])
+        marks.append(time.monotonic())
+        scored = records.ScoredStep(
+            step=step, version=tasks[0].weights.number, windows=windows, targets=targets, groups=groups, scores=scores
+        )
+        summary = self._writer.submit(self._record, scored)
+        batch = Batch(groups=groups, advantages=np.stack([each.advantages for each in scores]))
+        try:
+            metrics, update = self.call_learner(self.LEARNER.update, step, self.site.share(batch), self.site.remote)
+        finally:
+            row = summary.result()  # also if the learner is lost, so that no late write follows the rewind
+        marks.append(time.monotonic())
+        self._versions.publish(update)
+        self._request(step + 1 + self.config.fleet.staleness)
+        seconds = dict(zip(("wait_seconds", "reward_seconds", "learn_seconds"), np.diff(marks).tolist(), strict=True))
+        seconds["actor_seconds"] = sum(task.seconds for task in tasks)
+        return row | metrics | seconds | {"sync_bytes": sum(tensor.nbytes for tensor in update.tensors.values())}
+
+    def validate(self, step: int) -> Row:
+        split = self.run.dataset.heldout
+        units = _units(split.spread(self.config.validation.observations), self.config.unit_size)
+        probes, targets = zip(*(heldout.make_probe(split, self._encoder, unit) for unit in units), strict=True)
+        tasks = self._fleet.submit(self.SAMPLER.probe, probes, self._versions.at_least(step), first=True)
+        results = self._fleet.gather(tasks, lambda: None)  # the update is applied, so a signal waits for its row
+        scores = self._score([target for unit in targets for target in unit], [each.samples for each in results])
+        return heldout.summarise(results, scores)
+
+    def processes(self) -> list[dict[str, Any]]:
+        actors = [
+            describe(slot.worker, state="up" if slot.up else "starting", restarts=slot.restarts)
+            for slot in self._fleet.slots
+            if slot.worker
+        ]
+        return super().processes() + ([describe(self._rewards)] if self._rewards else []) + actors
+
+    def _request(self, step: int) -> None:
+        """Queue a step's sampling, as soon as the weights for it exist."""
+        config = self.config
+        if step > config.steps:
+            return
+        windows = [self._loader[(step - 1) * config.observations + i] for i in range(config.observations)]
+        units = [
+            Work(step=step, indices=list(unit), observations=[self._encoder.observation(windows[i]) for i in unit])
+            for unit in _units(range(config.observations), config.unit_size)
+        ]
+        weights = self._versions.at_least(config.sampled_version(step))
+        self._ahead[step] = windows, self._fleet.submit(self.SAMPLER.sample, units, weights, first=False)
+
+    def _record(self, scored: records.ScoredStep) -> Row:
+        records.write_rollouts(self.run.folder, scored)
+        return records.summarise(scored)
+
+    def _score(self, targets: list[Target], samples: list[Samples]) -> list[Scores]:
+        """A lost service is started again. No failure ever becomes a reward."""
+        config, card, failures = self.config, self.run.card, 0
+        while True:
+            try:
+                if self._rewards is None:
+                    self._rewards = self.site.spawn("reward service", RoleConfig(device="cpu"))
+                    arguments = config.rewards, card.tokenizer, card.conventions, config.sampling.mode == "reasoning"
+                    self._rewards.build(config.cluster.start_seconds, RewardService, *arguments)
+                return self._rewards.call(config.rewards.seconds, RewardService.score, targets, samples)
+            except WorkerLostError as error:
+                if (failures := failures + 1) > config.cluster.restarts or not self.site.remote:
+                    blame = f"; check rewards.function {config.rewards.function}" if config.rewards.function else ""
+                    raise JobError(f"{error}{blame}") from error
+                log.warning("%s; replacing it", error)
+                if self._rewards:
+                    self._rewards.kill()
+                self._rewards = None
+
+
+def _units(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [items[first : first + size] for first in range(0, len(items), size)]

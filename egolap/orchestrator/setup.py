@@ -1,0 +1,151 @@
+"""Checks a job's inputs, and begins, forks or reopens its run folder. Nothing is written until the checks pass."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from egolap import files
+from egolap.checkpoints import manifest
+from egolap.checkpoints.manifest import Card, Checkpoint
+from egolap.config.jobs import GrpoConfig, JobConfig, PretrainConfig
+from egolap.data.dataset import Dataset
+from egolap.errors import UserError
+from egolap.pretrain import card as cards
+from egolap.rewards.scoring import load_function
+from egolap.runs import lock
+from egolap.runs.folder import RunFolder, RunInfo, changes
+
+FIXED_IN_FORKS = ("model.", "conventions.", "lora.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenRun:
+    folder: RunFolder
+    dataset: Dataset
+    card: Card
+    check_lock: Callable[[], None]
+
+    def finished(self, config: JobConfig) -> bool:
+        if config.steps not in manifest.saved_steps(self.folder.path):
+            return False
+        newest = manifest.newest_whole(self.folder.path)
+        if newest is None or newest.step < config.steps:
+            return False
+        self.folder.rewind(newest.step, self.folder.rows())
+        return True
+
+
+@contextlib.contextmanager
+def open_run(
+    config: PretrainConfig | GrpoConfig, out: files.PathLike, init: files.PathLike | None, fork: files.PathLike | None
+) -> Iterator[OpenRun]:
+    run = RunFolder(out)
+    if config.data:
+        config = config.model_copy(update={"data": str(files.path(config.data))})
+    run.check_usable()
+    if run.exists():
+        run.check_resumable(config)
+    parent = None if run.exists() or not fork else _fork_point(config, fork)
+    start = _start(config, run if run.exists() else parent[0] if parent else None, init)
+    if isinstance(config, GrpoConfig) and config.rewards.function:
+        load_function(config.rewards.function)
+    if not config.data and not (config.simulated_episodes and files.is_local(out)):
+        raise UserError("no data was given; pass --data DIR, made by `egolap data prepare`")
+    ready = _inputs(config, run, start, parent) if config.data else None
+
+    run.path.mkdir(parents=True, exist_ok=True)
+    with lock.hold(run.path) as check_lock:
+        if run.exists():
+            run.check_resumable(config, quiet=True)  # another job may have begun it since
+        dataset, card = ready or _inputs(config, _simulate(config, run), start, parent)
+        info = RunInfo.model_validate(
+            {"command": config.COMMAND, "config": config.model_dump(), "data_digest": dataset.digest}
+            | {"start_digest": start.weights_digest if start else ""}
+            | {"forked_from": run.info().forked_from if run.exists() else str(parent[1].folder) if parent else ""}
+        )
+        if run.exists():
+            _check_same(config, run, info)
+        else:
+            _populate(run, start, parent)
+        run.write_info(info)
+        yield OpenRun(folder=run, dataset=dataset, card=card, check_lock=check_lock)
+
+
+def _fork_point(config: JobConfig, fork: files.PathLike) -> tuple[RunFolder, Checkpoint]:
+    checkpoint = manifest.find(fork, state=True)
+    parent = RunFolder(checkpoint.folder.parent.parent)
+    if (info := parent.info()).command != config.COMMAND:
+        raise UserError(f"--fork: {parent.path} is a {info.command} run; to start from its weights, use --init")
+    for key in changes(info.settings, config):
+        if key.startswith(FIXED_IN_FORKS):
+            raise UserError(f"{key} differs from {parent.path}, and a fork cannot change it; set it back")
+    if config.steps <= checkpoint.step:
+        raise UserError(f"steps is {config.steps}, but the fork begins after step {checkpoint.step}; raise it")
+    return parent, checkpoint
+
+
+def _start(config: JobConfig, earlier: RunFolder | None, init: files.PathLike | None) -> Checkpoint | None:
+    """The first weights. A run that exists, or is forked, has its own copy, which `--init` must not contradict."""
+    if earlier is None:
+        if init is None and isinstance(config, GrpoConfig):
+            raise UserError("GRPO starts from a pre-trained model; pass --init CHECKPOINT")
+        return manifest.find(init) if init else None
+    digest = earlier.info().start_digest
+    if init and files.path(init).exists() and manifest.find(init).weights_digest != digest:
+        raise UserError(
+            f"--init {init} is not what {earlier.path} began with; leave --init out, or choose another --out"
+        )
+    start = manifest.find(earlier.start) if digest else None
+    if start and start.weights_digest != digest:
+        raise UserError(f"{earlier.start} is not what the run began with; put the original back")
+    return start
+
+
+def _inputs(
+    config: PretrainConfig | GrpoConfig,
+    run: RunFolder,
+    start: Checkpoint | None,
+    parent: tuple[RunFolder, Checkpoint] | None,
+) -> tuple[Dataset, Card]:
+    dataset = Dataset(run.dataset(config))
+    dataset.verify()
+    source = parent[1] if parent else start
+    if isinstance(config, PretrainConfig):
+        card = cards.extended(source.card, dataset) if source else cards.from_scratch(config, dataset)
+    else:
+        assert source is not None
+        card = source.card
+    encoder = card.encoder(dataset)
+    if isinstance(config, GrpoConfig) and not config.sampling.ignore_eos:
+        windows = (dataset.train[position] for position in dataset.train.spread(256))
+        longest = max(sum(encoder.codec.target(encoder.target(window).action)[1]) for window in windows)
+        if longest > config.sampling.max_tokens:
+            raise UserError(f"sampling.max_tokens is too small: actions in this set take {longest} tokens; raise it")
+    return dataset, card
+
+
+def _simulate(config: JobConfig, run: RunFolder) -> RunFolder:
+    if not files.path(run.dataset(config)).exists():
+        from egolap.sim.demonstrations import simulate  # only this needs MuJoCo
+
+        simulate(config.simulated_episodes, run.dataset(config))
+    return run
+
+
+def _check_same(config: JobConfig, run: RunFolder, info: RunInfo) -> None:
+    if info.data_digest != run.info().data_digest:
+        raise UserError(f"data: {run.dataset(config)} is not the set that {run.path} was run on; give that, or --fork")
+    if (saved := manifest.saved_steps(run.path)) and saved[-1] > config.steps:
+        raise UserError(f"steps is {config.steps}, but {run.path} has reached step {saved[-1]}; raise it")
+
+
+def _populate(run: RunFolder, start: Checkpoint | None, parent: tuple[RunFolder, Checkpoint] | None) -> None:
+    if start:
+        start.copy(run.start, state=False)
+    if parent:
+        folder, checkpoint = parent
+        checkpoint.copy(manifest.step_folder(run.path, checkpoint.step), state=True)
+        for file in folder.rollout_files()[: checkpoint.step]:
+            run.rollouts.mkdir(exist_ok=True)
+            file.copy(run.rollouts / file.name, overwrite=True)
+        run.rewind(checkpoint.step, folder.rows())

@@ -1,0 +1,70 @@
+"""Windows as supervised examples. Each one's random choices come from its own generator."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from egolap.config.jobs import PretrainConfig
+from egolap.data import loader
+from egolap.data.dataset import Window
+from egolap.data.episode import Camera
+from egolap.model import expert
+
+TEXT_BUCKET = 16
+
+
+class Examples(NamedTuple):
+    views: loader.Views
+    blank: Bool[np.ndarray | Array, "B C"]
+    augmentation_keys: UInt32[np.ndarray | Array, "B 2"]
+    text: Int[np.ndarray | Array, "B N"]
+    labels: Int[np.ndarray | Array, "B N"]  # the token after each of `text`
+    supervised: Bool[np.ndarray | Array, "B N"]
+    actions: Float[np.ndarray | Array, "B steps size"]
+    noise: Float[np.ndarray | Array, "B steps size"]
+    time: Float[np.ndarray | Array, " B"]
+
+
+def make_examples(
+    config: PretrainConfig,
+    encoder: loader.Encoder,
+    cameras: Sequence[Camera],
+    image_size: int,
+    windows: Sequence[Window],
+    generators: Sequence[np.random.Generator],
+) -> Examples:
+    targets = [_target(config, encoder, window, rng) for window, rng in zip(windows, generators, strict=True)]
+    blank, hidden = map(np.stack, zip(*(_drop_cameras(config, cameras, rng) for rng in generators), strict=True))
+    noise, time = map(np.stack, zip(*map(expert.draw_flow, generators), strict=True))
+    views = loader.stack([encoder.observation(window) for window in windows], image_size)
+    return Examples(
+        views=views._replace(cameras=views.cameras & ~hidden),
+        blank=blank,
+        augmentation_keys=np.stack([rng.integers(2**32, size=2, dtype=np.uint32) for rng in generators]),
+        text=loader.pad([ids[:-1] for ids, _ in targets], TEXT_BUCKET).values,
+        labels=loader.pad([ids[1:] for ids, _ in targets], TEXT_BUCKET).values,
+        supervised=loader.pad([supervised[1:] for _, supervised in targets], TEXT_BUCKET).values,
+        actions=np.stack([encoder.actions(window) for window in windows]),
+        noise=noise,
+        time=time,
+    )
+
+
+def _target(
+    config: PretrainConfig, encoder: loader.Encoder, window: Window, rng: np.random.Generator
+) -> tuple[list[int], list[bool]]:
+    """Eq. 7: one coin puts the rationale in the target, and another gives it loss."""
+    context, learn = (rng.random(2) < (config.reasoning_context, config.reasoning_loss)).tolist()
+    return encoder.codec.target(encoder.target(window).action, window.rationale if context else "", learn)
+
+
+def _drop_cameras(
+    config: PretrainConfig, cameras: Sequence[Camera], rng: np.random.Generator
+) -> tuple[Bool[np.ndarray, " C"], Bool[np.ndarray, " C"]]:
+    """Which cameras are blanked, and which of those are also masked."""
+    drop, show = rng.random((2, len(cameras)))
+    blank = (drop < config.augmentation.wrist_dropout) & (np.array(cameras) != "base")
+    blank &= not blank.all()
+    return blank, blank & (show >= config.augmentation.show_blank)

@@ -1,0 +1,33 @@
+"""Settings of the whole process. They take effect only if made before JAX starts its threads."""
+
+import ctypes
+import os
+import platform
+
+import platformdirs
+
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+
+
+def environment() -> dict[str, str]:
+    """For this process and its workers. What the user has set wins."""
+    defaults = {
+        "JAX_COMPILATION_CACHE_DIR": str(platformdirs.user_cache_path("egolap") / "jax"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
+        "XLA_FLAGS": "--xla_gpu_deterministic_ops=true",  # atomic adds would break exact resume
+        "TOKENIZERS_PARALLELISM": "false",
+        # XLA's CPU back end allocates its scratch memory anew for each call. By default glibc hands that back to the
+        # kernel each time, and the page faults take a sixth of an update.
+        "MALLOC_ARENA_MAX": "1",
+        "MALLOC_MMAP_MAX_": "0",
+        "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    }
+    return {name: os.environ.get(name, value) for name, value in defaults.items()}
+
+
+def tune() -> None:
+    os.environ.update(environment())
+    if platform.libc_ver()[0] == "glibc":  # which reads its variables only as a process starts
+        options = {_ARENA_MAX: "ARENA_MAX", _MMAP_MAX: "MMAP_MAX_", _TRIM_THRESHOLD: "TRIM_THRESHOLD_"}
+        for option, name in options.items():
+            ctypes.CDLL(None).mallopt(option, int(os.environ[f"MALLOC_{name}"]))

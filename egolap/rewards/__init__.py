@@ -1,0 +1,1 @@
+"""Scoring language actions against demonstrated motion."""

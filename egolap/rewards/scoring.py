@@ -1,0 +1,97 @@
+"""From the text of groups to their rewards and advantages."""
+
+import dataclasses
+import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+
+from egolap.config.jobs import RewardConfig
+from egolap.errors import JobError, UserError
+from egolap.language import grammar
+from egolap.language.grammar import Invalid
+from egolap.rewards import equations
+from egolap.rollouts import Scores, Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextGroup:
+    target: Target
+    texts: list[str]
+    actions: Sequence[str]  # the part of each text that is scored, or the `Invalid` that rules it out
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParsedGroup:
+    """What a user's cost function gets. It returns one cost for each text; lower is better."""
+
+    texts: list[str]
+    invalid: list[str | None]
+    motions: Float[np.ndarray, "G A 7"]  # cm, degrees, and 1 for an open gripper; NaN where invalid
+    target: Float[np.ndarray, "A 7"]
+
+
+class Scorer:
+    def __init__(self, config: RewardConfig) -> None:
+        self._config = config
+        self._function = load_function(config.function) if config.function else None
+
+    def score(self, groups: Sequence[TextGroup]) -> list[Scores]:
+        parsed = [_parse(group) for group in groups]
+        # Every arm of every completion goes through one vectorised call.
+        motions = np.concatenate([group.motions.reshape(-1, 7) for group in parsed])
+        targets = np.concatenate([np.tile(group.target, (len(group.texts), 1)) for group in parsed])
+        terms = equations.cost_terms(np.nan_to_num(motions), targets, self._config)
+        terms[np.isnan(motions[:, 0])] = np.nan
+        ends = np.cumsum([len(group.texts) * len(group.target) for group in parsed])
+        return [self._rank(group, part) for group, part in zip(parsed, np.split(terms, ends[:-1]), strict=True)]
+
+    def _rank(self, group: ParsedGroup, terms: Float[np.ndarray, "N 3"]) -> Scores:
+        terms = terms.reshape(len(group.texts), -1, 3)
+        ranked = np.array([self._config.replace or reason is None for reason in group.invalid])
+        custom = self._custom(group, ranked)
+        rewards = equations.rewards(custom if self._config.replace else custom + terms.sum((1, 2)), ranked)
+        return Scores(
+            texts=group.texts, invalid=group.invalid, motions=group.motions, terms=terms, custom=custom,
+            rewards=rewards, advantages=equations.advantages(rewards),
+        )  # fmt: skip
+
+    def _custom(self, group: ParsedGroup, ranked: np.ndarray) -> Float[np.ndarray, " G"]:
+        if self._function is None:
+            return np.zeros(len(ranked))
+        name = f"rewards.function {self._config.function}"
+        try:
+            costs = np.asarray(self._function(dataclasses.replace(group, motions=group.motions.copy())), np.float64)
+        except Exception as error:
+            raise JobError(f"{name} raised {error!r}") from error
+        if costs.shape != ranked.shape:
+            raise JobError(f"{name} returned shape {costs.shape} for {len(ranked)} completions")
+        if not np.isfinite(costs[ranked]).all():
+            raise JobError(f"{name} returned NaN or infinity")
+        return costs
+
+
+def load_function(name: str) -> Callable[[ParsedGroup], ArrayLike]:
+    try:
+        return pkgutil.resolve_name(name)
+    except Exception as error:
+        raise UserError(f"rewards.function: cannot load {name} ({error!r}); is it on PYTHONPATH?") from error
+
+
+def _parse(group: TextGroup) -> ParsedGroup:
+    grippers = group.target.grippers
+    target = grammar.parse(group.target.action, grippers)
+    if isinstance(target, Invalid):
+        raise UserError(f"the target {group.target.action[:200]!r} is not a language action ({target})")
+    distinct = {text: text if isinstance(text, Invalid) else grammar.parse(text, grippers) for text in group.actions}
+    results = [distinct[text] for text in group.actions]
+    blank = [[np.nan] * 7] * len(grippers)
+    return ParsedGroup(
+        texts=group.texts,
+        invalid=[result.value if isinstance(result, Invalid) else None for result in results],
+        motions=np.array([blank if isinstance(result, Invalid) else result for result in results]),
+        target=np.array(target),
+    )

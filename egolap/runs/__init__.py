@@ -1,0 +1,1 @@
+"""Run folders: settings, the lock, metrics, rollouts and status."""

@@ -1,0 +1,88 @@
+"""One job at a time in a run folder."""
+
+import contextlib
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+
+import filelock
+from etils import epath
+
+from egolap import files
+from egolap.errors import JobError, UserError
+
+LOCK = ".lock"
+BEAT_SECONDS = 2.0
+SILENT_BEATS = 10  # after which a lease counts as abandoned
+
+
+def hold(run: epath.Path) -> contextlib.AbstractContextManager[Callable[[], None]]:
+    """Gives a function that raises if the folder is no longer this job's."""
+    return _file_lock(run) if files.is_local(run) else _lease(run)
+
+
+def is_held(run: epath.Path) -> bool:
+    if not (run / LOCK).exists():
+        return False
+    if not files.is_local(run):
+        return time.time() - (run / LOCK).stat().mtime < BEAT_SECONDS * SILENT_BEATS
+    try:
+        with filelock.FileLock(run / LOCK, timeout=0):
+            return False
+    except filelock.Timeout:
+        return True
+    except PermissionError:  # someone else's run
+        return False
+
+
+def _taken(run: epath.Path) -> UserError:
+    return UserError(f"another job is running in {run}; stop it, or choose another --out")
+
+
+@contextlib.contextmanager
+def _file_lock(run: epath.Path) -> Iterator[Callable[[], None]]:
+    """The kernel frees it when its holder dies."""
+    try:
+        lock = filelock.FileLock(run / LOCK).acquire(timeout=1)  # `is_held` takes it for an instant
+    except filelock.Timeout:
+        raise _taken(run) from None
+    with lock:
+        yield lambda: None
+
+
+@contextlib.contextmanager
+def _lease(run: epath.Path) -> Iterator[Callable[[], None]]:
+    """Object stores have no locks. The holder keeps changing a file, and a newcomer watches it, so no clocks must agree."""
+    file, owner, stop = run / LOCK, uuid.uuid4().hex, threading.Event()
+
+    def read() -> str:
+        return file.read_text() if file.exists() else ""
+
+    def check() -> None:
+        if not read().startswith(owner):
+            raise JobError(f"another job has taken over {run}")
+
+    def beat() -> None:
+        while not stop.wait(BEAT_SECONDS):
+            with contextlib.suppress(OSError, JobError):  # the job meets either at its next check
+                check()
+                file.write_text(f"{owner} {time.time()}")
+
+    if seen := read():
+        for _ in range(SILENT_BEATS):
+            time.sleep(BEAT_SECONDS)
+            if read() not in (seen, ""):
+                raise _taken(run)
+    file.write_text(owner)
+    time.sleep(BEAT_SECONDS)  # of two jobs that start together, the later writer wins
+    if not read().startswith(owner):
+        raise _taken(run)
+    (heart := threading.Thread(target=beat, daemon=True)).start()
+    try:
+        yield check
+    finally:
+        stop.set()
+        heart.join(BEAT_SECONDS * SILENT_BEATS)
+        if read().startswith(owner):
+            file.unlink()

@@ -1,0 +1,109 @@
+"""One step's scored groups: as a Parquet file with a row for each completion, and as summary metrics."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from egolap import files
+from egolap.data.dataset import Window
+from egolap.rewards.equations import MAX_ADVANTAGE, TERMS
+from egolap.rollouts import Group, Scores, Target
+from egolap.runs.folder import RunFolder
+
+FLATTENED = 0.1  # of their usual spread, to which an invalid completion has shrunk its siblings' advantages
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoredStep:
+    step: int
+    version: int
+    windows: Sequence[Window]
+    targets: Sequence[Target]
+    groups: Sequence[Group]
+    scores: Sequence[Scores]
+
+
+def write_rollouts(run: RunFolder, scored: ScoredStep) -> None:
+    sink = pa.BufferOutputStream()
+    pq.write_table(_table(scored), sink, compression="zstd")
+    run.rollouts.mkdir(exist_ok=True)
+    files.write_atomic(run.rollouts / f"step-{scored.step:06d}.parquet", sink.getvalue().to_pybytes())
+
+
+def read_rollouts(location: files.PathLike) -> pa.Table:
+    """Every scored completion of a run, in memory."""
+    run = RunFolder(location)
+    return pa.concat_tables(pq.read_table(pa.py_buffer(file.read_bytes())) for file in run.rollout_files())
+
+
+def summarise(scored: ScoredStep) -> dict[str, float]:
+    rewards, advantages, valid, terms = (
+        np.stack([getattr(scores, name) for scores in scored.scores])
+        for name in ("rewards", "advantages", "valid", "terms")
+    )
+    lengths = np.stack([group.samples.lengths for group in scored.groups])
+    flat = ~advantages.any(axis=1)
+    flattened = [
+        not ok.all() and ok.any() and 0 < reward[ok].std() < FLATTENED * reward.std()
+        for reward, ok in zip(rewards, valid, strict=True)
+    ]
+    costs = terms[valid].sum(1).mean(0) if valid.any() else np.full(len(TERMS), np.nan)
+    return {
+        "reward": rewards.mean(),
+        "cost": costs.sum(),
+        **{f"{term}_cost": cost for term, cost in zip(TERMS, costs, strict=True)},
+        "invalid_rate": 1 - valid.mean(),
+        "flat_groups": flat.mean(),
+        "flattened_groups": float(np.mean(flattened)),
+        "clipped_groups": (np.abs(advantages) >= MAX_ADVANTAGE).any(axis=1).mean(),
+        "advantage_std": advantages.std(),
+        "distinct_completions": float(np.mean([len(set(scores.texts)) for scores in scored.scores])),
+        "entropy": -sum(float(group.sampler_logprobs.sum()) for group in scored.groups) / lengths.sum(),
+        "tokens": int(lengths.sum()),
+    }
+
+
+def _table(scored: ScoredStep) -> pa.Table:
+    count, size = len(scored.groups), len(scored.scores[0].texts)
+
+    def each_group(values: Sequence, kind: pa.DataType) -> pa.Array:
+        return pa.array(values, kind).take(np.arange(count).repeat(size))
+
+    def joined(name: str) -> np.ndarray:
+        return np.concatenate([getattr(scores, name) for scores in scored.scores])
+
+    def by_arm(values: np.ndarray) -> pa.Array:
+        offsets = np.arange(len(values) + 1, dtype=np.int32) * values[0].size
+        return pa.ListArray.from_arrays(offsets, values.ravel(), mask=pa.array(~valid))
+
+    valid, terms = joined("valid"), joined("terms")
+    tokens = np.concatenate([group.samples.tokens for group in scored.groups])
+    lengths = np.concatenate([group.samples.lengths for group in scored.groups])
+    offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+    return pa.table(
+        {
+            "step": each_group([scored.step] * count, pa.int32()),
+            "weights_step": each_group([scored.version] * count, pa.int32()),
+            "group": each_group(range(count), pa.int32()),
+            "slot": np.tile(np.arange(size, dtype=np.int32), count),
+            "episode": each_group([window.episode for window in scored.windows], pa.int64()),
+            "frame": each_group([window.frame for window in scored.windows], pa.int32()),
+            "instruction": each_group([window.instruction for window in scored.windows], pa.string()),
+            "target": each_group([target.action for target in scored.targets], pa.string()),
+            "completion": pa.array([text for scores in scored.scores for text in scores.texts], pa.string()),
+            "tokens": pa.ListArray.from_arrays(offsets, tokens[np.arange(tokens.shape[1]) < lengths[:, None]]),
+            "valid": valid,
+            "invalid_reason": pa.array([why for scores in scored.scores for why in scores.invalid], pa.string()),
+            "reward": joined("rewards"),
+            "advantage": joined("advantages"),
+            **{f"{term}_cost": pa.array(terms[..., i].sum(1), mask=~valid) for i, term in enumerate(TERMS)},
+            "custom_cost": joined("custom"),
+            "arm_costs": by_arm(terms.sum(2)),
+            "motion": by_arm(joined("motions")),
+            "sampler_logprob": np.concatenate([group.sampler_logprobs.sum(1) for group in scored.groups]),
+            "reference_logprob": np.concatenate([group.reference_logprobs.sum(1) for group in scored.groups]),
+        }
+    )

@@ -1,0 +1,38 @@
+"""`egolap status`: where a run stands. It reads only, and needs no JAX."""
+
+import json
+import statistics
+from typing import Any
+
+from egolap import files
+from egolap.checkpoints import manifest
+from egolap.runs import lock
+from egolap.runs.folder import RunFolder
+
+PROCESSES = "processes.json"
+RECENT_STEPS = 20
+
+
+def write_processes(run: RunFolder, processes: list[dict[str, Any]]) -> None:
+    files.write_atomic(run.path / PROCESSES, json.dumps(processes, indent=1).encode())
+
+
+def status(location: files.PathLike) -> dict[str, Any]:
+    run = RunFolder(location)
+    info, rows, running = run.info(), run.rows(), lock.is_held(run.path)
+    steps, step, saved = info.settings.steps, rows[-1]["step"] if rows else 0, manifest.saved_steps(run.path)
+    newest = manifest.Checkpoint.open(manifest.step_folder(run.path, saved[-1])) if saved else None
+    finished = newest is not None and newest.step >= steps
+    pace = statistics.median(row["seconds"] for row in rows[-RECENT_STEPS:]) if rows else None
+    listed = running and (run.path / PROCESSES).exists()
+    return {
+        "command": info.command,
+        "state": "running" if running else "finished" if finished else "stopped",
+        "step": step,
+        "steps": steps,
+        "checkpoint_step": newest and newest.step,
+        "weights_digest": newest and newest.weights_digest,
+        "seconds_per_step": pace,
+        "seconds_left": pace and round(pace * max(0, steps - step), 1),
+        "processes": json.loads((run.path / PROCESSES).read_bytes()) if listed else [],
+    }

@@ -1,0 +1,1 @@
+"""A simulated two-arm tabletop, which makes demonstrations without a download or OpenGL."""

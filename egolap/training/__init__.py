@@ -1,0 +1,1 @@
+"""What pre-training and GRPO share: devices, the optimiser, and weights in transit."""

@@ -1,0 +1,72 @@
+"""Clipped AdamW over float32 master weights, sharded like them."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float
+
+from egolap.config.jobs import OptimizerConfig
+from egolap.model.layers import Weights, scope
+from egolap.training.mesh import Mesh
+
+FINAL_RATE = 0.05
+
+
+class State(NamedTuple):
+    weights: Weights
+    adam: optax.ScaleByAdamState
+
+
+def learning_rate(config: OptimizerConfig, count: Array) -> Float[Array, ""]:
+    """For the update that follows `count` others. It does not depend on `steps`, so a run can be extended."""
+    rate = config.learning_rate * jnp.minimum(1, (count + 1) / max(1, config.warmup_steps))
+    if not config.decay_steps:
+        return rate
+    decay = optax.cosine_decay_schedule(1.0, config.decay_steps - config.warmup_steps, FINAL_RATE)
+    return rate * decay(jnp.maximum(0, count + 1 - config.warmup_steps))
+
+
+def step(config: OptimizerConfig, state: State, gradients: Weights) -> tuple[State, dict[str, Array]]:
+    """One update, or none if the gradient or the result is not finite."""
+    norm, rate = optax.tree.norm(gradients), learning_rate(config, state.adam.count)
+    clipped = optax.tree.scale(jnp.minimum(1, config.clip_norm / norm), gradients)
+    direction, adam = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon).update(clipped, state.adam)
+    weights = jax.tree.map(lambda w, d: w - rate * (d + config.weight_decay * w), state.weights, direction)
+    finite = jnp.isfinite(norm) & jnp.isfinite(optax.tree.norm(weights))
+    metrics = {"gradient_norm": norm, "learning_rate": rate, "skipped": ~finite}
+    return optax.tree.where(finite, State(weights, adam), state), metrics
+
+
+def cast(weights: Weights, precision: str) -> Weights:
+    return {name: weight.astype(precision) for name, weight in weights.items()}
+
+
+class Optimizer:
+    def __init__(self, config: OptimizerConfig, mesh: Mesh, weights: Weights, saved: Weights) -> None:
+        """`saved` holds what `moments` returned, or nothing for a fresh start."""
+        self.zeros = jax.jit(optax.tree.zeros_like, out_shardings=mesh.shardings(weights), keep_unused=True)
+        if saved:
+            adam = optax.ScaleByAdamState(saved["adam.count"], scope(saved, "adam.mu"), scope(saved, "adam.nu"))
+        else:
+            count = mesh.place({"count": np.zeros((), np.int32)})["count"]
+            adam = optax.ScaleByAdamState(count, self.zeros(weights), self.zeros(weights))
+        self._state = State(weights, adam)
+        shardings = (mesh.shardings(self._state), mesh.replicated)
+        self._step = mesh.jit(functools.partial(step, config), donate_argnums=0, out_shardings=shardings)
+
+    @property
+    def weights(self) -> Weights:
+        return self._state.weights
+
+    def apply(self, gradients: Weights) -> dict[str, float]:
+        self._state, metrics = self._step(self._state, gradients)
+        return {name: float(value) for name, value in metrics.items()}
+
+    def moments(self) -> dict[str, Array]:
+        count, mu, nu = self._state.adam
+        moments = {f"adam.mu.{name}": value for name, value in mu.items()}
+        return {"adam.count": count} | moments | {f"adam.nu.{name}": value for name, value in nu.items()}
