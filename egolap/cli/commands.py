@@ -2,12 +2,14 @@
 
 import json
 import sys
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
+from egolap.cli.output import show, show_comparison
 from egolap.errors import UserError
 
 app = typer.Typer(
@@ -27,6 +29,7 @@ Run = Annotated[str, Argument(help="A run folder.")]
 Data = Annotated[str | None, Option(help="A prepared set.")]
 Init = Annotated[str | None, Option(help="The checkpoint, or run, whose weights to start from.")]
 Fork = Annotated[str | None, Option(help="A checkpoint, or run, to continue in --out with changed settings.")]
+HeldOut = Annotated[int, Option(min=2, help="The most held-out observations to evaluate each run on.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
@@ -54,6 +57,28 @@ def prepare(
     from egolap.data.spec import load_spec
 
     show(prepare.prepare(source, load_spec(spec, overrides or ()), out, urdf).summary(), as_json)
+
+
+@app.command()
+def annotate(
+    source: Annotated[Path, Argument(help="A prepared set.")],
+    out: Annotated[Path, Option(help="Where the copy with rationales goes. Running the same command again resumes.")],
+    model: Annotated[str, Option(help="The model's name at the endpoint.")],
+    base_url: Annotated[str, Option(help="An OpenAI-compatible endpoint. Your images are sent to it.")],
+    overrides: Overrides = None,
+    key_variable: Annotated[str, Option(help="The environment variable that holds the API key.")] = "",
+    as_json: Json = False,
+) -> None:
+    """Have a vision-language model write motion-level rationales."""
+    from egolap.config.loading import override
+
+    if not find_spec("openai"):
+        raise UserError("annotate needs the openai package; install the `annotate` extra")
+    from egolap.annotation.annotate import annotate
+    from egolap.annotation.annotator import AnnotatorConfig
+
+    settings = override({"model": model, "base_url": base_url, "key_variable": key_variable}, overrides or ())
+    show(annotate(source, out, AnnotatorConfig.parse(settings, "annotate")), as_json)
 
 
 @app.command()
@@ -137,6 +162,88 @@ def status(run: Run, as_json: Json = False) -> None:
 
 
 @app.command()
+def report(
+    run: Run,
+    out: Annotated[str | None, Option(help="The page to write. By default, report.html in the run.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write one offline HTML page about a run, finished or not."""
+    from egolap.report.run import report
+
+    show(report(run, out), as_json)
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[str], Argument(help="Run folders. The first is the baseline.")],
+    out: Annotated[str, Option(help="The page to write.")] = "comparison.html",
+    data: Data = None,
+    observations: HeldOut = 2048,
+    as_json: Json = False,
+) -> None:
+    """Group runs into arms, and give paired differences on held-out episodes."""
+    from egolap import comparison
+
+    show_comparison(comparison.compare(runs, out, data, observations), as_json)
+
+
+@app.command()
+def study(
+    config: Config,
+    out: Out,
+    overrides: Annotated[list[str] | None, Argument(help="Settings, as pretrain.KEY=VALUE or grpo.KEY=VALUE.")] = None,
+    data: Data = None,
+    seeds: Annotated[int, Option(min=1, help="How many seeds, counted up from the config's.")] = 3,
+    observations: HeldOut = 2048,
+    as_json: Json = False,
+) -> None:
+    """Compare reasoning-sampled RL, action-only RL and more supervised training."""
+    from egolap.config.jobs import GrpoConfig, PretrainConfig
+
+    chosen: dict[str, list[str]] = {"pretrain": [], "grpo": []}
+    for text in overrides or ():
+        command, _, setting = text.partition(".")
+        if command not in chosen:
+            raise UserError(f"'{text}' must begin with pretrain. or grpo., to say which job it changes")
+        chosen[command].append(setting)
+    supervised, rl = (
+        _settings(schema, config, chosen[schema.COMMAND], data) for schema in (PretrainConfig, GrpoConfig)
+    )
+    from egolap import study
+
+    result = study.study(supervised, rl, out, range(supervised.seed, supervised.seed + seeds), observations)
+    show_comparison(result, as_json)
+
+
+@app.command()
+def plan(
+    config: Config,
+    overrides: Overrides = None,
+    job: Annotated[Literal["grpo", "pretrain"], Option(help="Which command to plan for.")] = "grpo",
+    init: Annotated[str | None, Option(help="Take the model's size from this checkpoint, not from CONFIG.")] = None,
+    cameras: Annotated[int, Option(min=1, max=3)] = 3,
+    prompt_tokens: Annotated[int, Option(min=1)] = 62,
+    text_tokens: Annotated[int, Option(min=1, help="In one completion or target.")] = 48,
+    sampler_speed: Annotated[float, Option(min=1e-3, help="A sampler device's speed over a learner device's.")] = 1.0,
+    as_json: Json = False,
+) -> None:
+    """Memory, FLOPs, bytes per sync and the fleet size that a job needs. Nothing is allocated."""
+    from egolap import plan
+    from egolap.checkpoints import manifest
+    from egolap.config.jobs import GrpoConfig, PretrainConfig
+
+    shape = plan.Shape(cameras, prompt_tokens, text_tokens)
+    if job == "pretrain":
+        settings = _settings(PretrainConfig, config, overrides, None)
+        show(
+            plan.plan_pretraining(settings, manifest.find(init).card.model if init else settings.model, shape), as_json
+        )
+    else:
+        model = manifest.find(init).card.model if init else _settings(PretrainConfig, config, None, None).model
+        show(plan.plan_grpo(_settings(GrpoConfig, config, overrides, None), model, shape, sampler_speed), as_json)
+
+
+@app.command()
 def bench(
     name: Annotated[str, Argument(help="bench-small or bench-paper.")],
     overrides: Overrides = None,
@@ -156,19 +263,3 @@ def _settings(schema: Any, config: str, overrides: list[str] | None, data: str |
 
     settings = load(schema, config, overrides or ())
     return settings.model_copy(update={"data": data}) if data else settings
-
-
-def show(result: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(result))
-        return
-    width = max(map(len, result))
-    for key, value in result.items():
-        for line in value if isinstance(value, list) else [value]:
-            print(f"{key:<{width}}  {_text(line)}")
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, dict):
-        return ", ".join(f"{key} {_text(item)}" for key, item in value.items())
-    return "-" if value is None else f"{value:.4g}" if isinstance(value, float) and value < 1e4 else str(value)

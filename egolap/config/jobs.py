@@ -91,13 +91,21 @@ class ValidationConfig(Settings):
     observations: PositiveInt = 256
 
 
+class WandbConfig(Settings):
+    project: str = ""
+    """The Weights & Biases project to mirror the log to. Empty turns that off."""
+    entity: str = ""
+    samples_every: PositiveInt = 50
+    """Steps between tables of completions."""
+
+
 class JobConfig(Settings):
     """What both training commands share."""
 
     COMMAND: ClassVar[str]
     # Keys, or tables, that a resumed run may change: they alter when and where work is done, never what is computed.
     FREE: ClassVar[tuple[str, ...]] = (
-        "steps", "data", "checkpoint", "validation", "cluster", "learner.cpus", "learner.resources",
+        "steps", "data", "checkpoint", "validation", "cluster", "wandb", "learner.cpus", "learner.resources",
     )  # fmt: skip
     # These change the order of sums, and so the last bits. A job must be able to move, so they get a notice.
     HARDWARE: ClassVar[tuple[str, ...]] = ("learner", "sampler")
@@ -114,12 +122,15 @@ class JobConfig(Settings):
     cluster: ClusterConfig = ClusterConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     validation: ValidationConfig = ValidationConfig()
+    wandb: WandbConfig = WandbConfig()
 
 
 class AugmentationConfig(Settings):
     crop: Annotated[float, Field(ge=0.5, le=1)] = 0.95
     rotation_deg: NonNegativeFloat = 5.0
     colour: Share = 0.2
+    state_noise: NonNegativeFloat = 0
+    """σ of noise on the normalised state. On a small set it keeps the model from recognising episodes by their state."""
     wrist_dropout: Share = 0.1
     """Chance that a wrist camera is blanked and masked. A sample's only camera is never dropped."""
     show_blank: Share = 0.2

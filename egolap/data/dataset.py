@@ -1,6 +1,8 @@
 """A prepared set: one memory-mapped Arrow file for each episode, one row for each window."""
 
 import functools
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,7 +30,10 @@ CURE = "run `egolap data prepare` again"
 
 class SetInfo(Settings):
     format: int = FORMAT
+    name: str = ""  # of the recording
     category: str  # names the statistics in a checkpoint
+    fps: float = 10
+    rationale_source: str = ""  # who wrote them
     frame: Frame
     cameras: list[Camera]
     statistics: Statistics
@@ -56,11 +61,22 @@ def episode_file(folder: Path, episode: int) -> Path:
     return folder / f"episodes/{episode // 1000:04d}/{episode:07d}.arrow"
 
 
+def read_episode(folder: Path, episode: int) -> pa.Table:
+    file = episode_file(folder, episode)
+    try:
+        with pa.memory_map(str(file)) as source:
+            table = pa.ipc.open_file(source).read_all()
+        table.validate(full=True)
+    except (OSError, pa.ArrowException):
+        raise UserError(f"{file} is missing or damaged; {CURE}") from None
+    return table
+
+
 class Split:
     """The windows of some episodes, by random access."""
 
     def __init__(self, folder: Path, index: pa.Table) -> None:
-        self._folder, self._episodes = folder, index["episode"].to_numpy()
+        self._folder, self.indices = folder, index["episode"].to_numpy()
         self._starts = np.concatenate([[0], np.cumsum(index["windows"].to_numpy())])
         self._open = functools.lru_cache(OPEN_FILES)(self._map)
 
@@ -71,7 +87,9 @@ class Split:
         if not 0 <= position < len(self):
             raise IndexError(position)
         slot = np.searchsorted(self._starts, position, side="right") - 1
-        episode, row = int(self._episodes[slot]), int(position - self._starts[slot])
+        return self.window(int(self.indices[slot]), int(position - self._starts[slot]))
+
+    def window(self, episode: int, row: int) -> Window:
         columns = self._open(episode)
         return Window(
             episode=episode,
@@ -83,19 +101,17 @@ class Split:
             images=columns["images"][row].as_py(),
         )
 
+    def episodes(self) -> Iterator[list[Window]]:
+        for first, end in itertools.pairwise(self._starts):
+            yield [self[position] for position in range(first, end)]
+
     def spread(self, count: int) -> list[int]:
         """At most `count` positions, evenly spaced."""
         count = min(count, len(self))
         return [(2 * i + 1) * len(self) // (2 * count) for i in range(count)]
 
     def _map(self, episode: int) -> dict[str, pa.ChunkedArray]:
-        file = episode_file(self._folder, episode)
-        try:
-            with pa.memory_map(str(file)) as source:
-                table = pa.ipc.open_file(source).read_all()
-            table.validate(full=True)
-        except (OSError, pa.ArrowException):
-            raise UserError(f"{file} is missing or damaged; {CURE}") from None
+        table = read_episode(self._folder, episode)
         return dict(zip(table.column_names, table.columns, strict=True))
 
 
@@ -103,17 +119,21 @@ class Dataset:
     def __init__(self, folder: PathLike) -> None:
         self.folder = Path(folder).expanduser().absolute()
         self.info = _read_info(self.folder / INFO)
-        self._index = pq.read_table(pa.py_buffer(_checked(self.folder / INDEX, self.info.index_digest)))
-        self.train, self.heldout = (split(self.folder, self._index, name) for name in ("train", "heldout"))
+        self.index = pq.read_table(pa.py_buffer(_checked(self.folder / INDEX, self.info.index_digest)))
+        self.train, self.heldout = (split(self.folder, self.index, name) for name in ("train", "heldout"))
 
     @property
     def digest(self) -> str:
-        return xxhash.xxh3_128_hexdigest(self.info.model_dump_json().encode())
+        return xxhash.xxh3_128_hexdigest(
+            self.info.model_dump_json(
+                include={"category", "frame", "cameras", "statistics", "index_digest", "format"}
+            ).encode()
+        )
 
     def verify(self) -> None:
         """Find missing and damaged files now, not hours into a job."""
         budget = CHECKED_BYTES
-        for entry in self._index.to_pylist():
+        for entry in self.index.to_pylist():
             file = episode_file(self.folder, entry["episode"])
             if not file.is_file() or file.stat().st_size != entry["bytes"]:
                 raise UserError(f"{file} is missing or cut short; {CURE}")
@@ -123,8 +143,8 @@ class Dataset:
     def summary(self) -> dict[str, int | str]:
         return {
             "set": str(self.folder),
-            "episodes": len(self._index),
-            "heldout_episodes": self._index["split"].to_pylist().count("heldout"),
+            "episodes": len(self.index),
+            "heldout_episodes": self.index["split"].to_pylist().count("heldout"),
             "train_windows": len(self.train),
             "heldout_windows": len(self.heldout),
         }

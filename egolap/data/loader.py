@@ -52,8 +52,9 @@ class Encoder:
     def __init__(self, codec: Codec, statistics: Statistics, frame: prompt.Frame) -> None:
         self.codec, self._statistics, self._frame = codec, statistics, frame
 
-    def observation(self, window: Window) -> Observation:
-        text = prompt.write_prompt(window.instruction, self._frame, self._statistics.state.normalise(window.state))
+    def observation(self, window: Window, noise: Float[np.ndarray, " state"] | float = 0.0) -> Observation:
+        state = self._statistics.state.normalise(window.state) + noise
+        text = prompt.write_prompt(window.instruction, self._frame, state)
         return Observation(images=window.images, prompt=self.codec.prompt(text))
 
     def target(self, window: Window) -> Target:

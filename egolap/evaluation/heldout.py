@@ -1,9 +1,11 @@
 """Eq. 8 cost and flow loss on held-out episodes."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from tqdm import tqdm
 
 from egolap import files
@@ -16,9 +18,11 @@ from egolap.errors import UserError
 from egolap.rewards.service import RewardService
 from egolap.rollouts import Probe, ProbeResult, Scores, Target
 from egolap.runs.folder import RunFolder
+from egolap.runs.records import read_step, write_table
 
 SAMPLES = 8
 BATCH = 16
+Measures = dict[str, np.ndarray]  # one value for each observation
 
 
 def make_probe(
@@ -35,21 +39,23 @@ def make_probe(
     return probe, [encoder.target(window) for window in windows]
 
 
-def summarise(results: Sequence[ProbeResult], scores: Sequence[Scores]) -> dict[str, Any]:
+def by_observation(results: Sequence[ProbeResult], scores: Sequence[Scores]) -> Measures:
     """Costs count an invalid completion at its penalty, so that saying nothing never looks good."""
     costs, valid = -np.stack([each.rewards for each in scores]), np.stack([each.valid for each in scores])
-
-    def mean(values: np.ndarray) -> float | None:
-        return float(values.mean()) if values.size else None
-
     return {
-        "greedy_cost": mean(costs[:, 0]),
-        "sampled_cost": mean(costs[:, 1:]),
-        "invalid_rate": mean(~valid[:, 1:]),
-        "flow_loss": mean(np.array([result.flow_loss for result in results])),
-        "greedy_invalid_rate": mean(~valid[:, 0]),
-        "valid_sampled_cost": mean(costs[:, 1:][valid[:, 1:]]),
+        "greedy_cost": costs[:, 0],
+        "sampled_cost": costs[:, 1:].mean(1),
+        "invalid_rate": (~valid[:, 1:]).mean(1),
+        "flow_loss": np.array([result.flow_loss for result in results]),
+        "greedy_invalid_rate": 1.0 - valid[:, 0],
+        "valid_sampled_cost": (costs * valid)[:, 1:].mean(1),  # `summarise` divides by the valid share
     }
+
+
+def summarise(measures: Measures) -> dict[str, Any]:
+    means: dict[str, Any] = {name: float(values.mean()) for name, values in measures.items() if name != "episode"}
+    valid = 1 - means["invalid_rate"]
+    return means | {"valid_sampled_cost": means["valid_sampled_cost"] / valid if valid else None}
 
 
 def evaluate(
@@ -62,10 +68,38 @@ def evaluate(
 ) -> dict[str, Any]:
     """A run's newest checkpoint, or a checkpoint, at temperature 1. By default on all of its run's held-out windows."""
     checkpoint = manifest.find(run)
-    home = next((run for run in map(RunFolder, list(checkpoint.folder.parents)[:2]) if run.exists()), None)
+    measures = _measure(checkpoint, data, mode, samples, observations)
+    return summarise(measures) | {"observations": len(measures["episode"]), "step": checkpoint.step}
+
+
+def measure_once(run: RunFolder, data: files.PathLike, observations: int) -> Measures:
+    """Kept in the run folder, under a name made of all that the result depends on."""
+    checkpoint = manifest.find(run.path)
+    file = (
+        run.path
+        / "evaluations"
+        / f"{checkpoint.weights_digest[:16]}-{Dataset(data).digest[:16]}-{observations}.parquet"
+    )
+    if file.exists():
+        table = read_step(file)
+        return {name: table[name].to_numpy() for name in table.column_names}
+    measures = _measure(checkpoint, data, None, SAMPLES, observations)
+    with contextlib.suppress(OSError):  # someone else's run can still be compared
+        write_table(file, pa.table(measures))
+    return measures
+
+
+def _measure(
+    checkpoint: manifest.Checkpoint,
+    data: files.PathLike | None,
+    mode: str | None,
+    samples: int,
+    observations: int | None,
+) -> Measures:
+    home = RunFolder.holding(checkpoint.folder)
     trained = home.info().settings if home else GrpoConfig()
     if not (data := data or (home.dataset(trained) if home else None)):
-        raise UserError(f"{run} is not part of a run, so its data is unknown; pass --data DIR")
+        raise UserError(f"{checkpoint.folder} is not part of a run, so its data is unknown; pass --data DIR")
     dataset = Dataset(data)
     dataset.verify()
     encoder = checkpoint.card.encoder(dataset)
@@ -82,4 +116,5 @@ def evaluate(
         probe, targets = make_probe(dataset.heldout, encoder, positions[first : first + BATCH], samples)
         results += (found := sampler.probe(probe))
         scores += service.score(targets, [result.samples for result in found])
-    return summarise(results, scores) | {"observations": len(positions), "step": checkpoint.step, "mode": mode}
+    episodes = np.array([dataset.heldout[position].episode for position in positions])
+    return by_observation(results, scores) | {"episode": episodes}

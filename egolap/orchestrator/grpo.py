@@ -97,8 +97,9 @@ class GrpoJob(Job):
         scores = self._score(targets, [group.samples for group in groups])
         marks.append(time.monotonic())
         scored = records.ScoredStep(
-            step=step, version=tasks[0].weights.number, windows=windows, targets=targets, groups=groups, scores=scores
-        )
+            step=step, version=tasks[0].weights.number, dataset=self.run.dataset.info.name, windows=windows,
+            targets=targets, groups=groups, scores=scores,
+        )  # fmt: skip
         summary = self._writer.submit(self._record, scored)
         batch = Batch(groups=groups, advantages=np.stack([each.advantages for each in scores]))
         try:
@@ -119,7 +120,7 @@ class GrpoJob(Job):
         tasks = self._fleet.submit(self.SAMPLER.probe, probes, self._versions.at_least(step), first=True)
         results = self._fleet.gather(tasks, lambda: None)  # the update is applied, so a signal waits for its row
         scores = self._score([target for unit in targets for target in unit], [each.samples for each in results])
-        return heldout.summarise(results, scores)
+        return heldout.summarise(heldout.by_observation(results, scores))
 
     def processes(self) -> list[dict[str, Any]]:
         actors = [

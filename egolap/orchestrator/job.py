@@ -21,6 +21,7 @@ from egolap.orchestrator.setup import OpenRun
 from egolap.orchestrator.workers import Site, Worker, WorkerLostError, collect
 from egolap.runs import status
 from egolap.runs.folder import Row
+from egolap.runs.tracking import Tracker
 from egolap.training.mesh import Seat
 
 MAX_SKIPPED = 5  # steps in a row with a non-finite update
@@ -103,7 +104,8 @@ class Job(abc.ABC):
         self._start_learners(resume)
         self.begin(done)
         saved, skipped, clock = done, 0, time.monotonic()
-        with tqdm(desc=config.COMMAND, initial=done, total=config.steps, unit="step", disable=None) as bar:
+        bar = tqdm(desc=config.COMMAND, initial=done, total=config.steps, unit="step", disable=None)
+        with bar, contextlib.closing(Tracker(config.wandb, folder, done)) as tracker:
             try:
                 for step in range(done + 1, config.steps + 1):
                     self.keep_watch()
@@ -112,7 +114,8 @@ class Job(abc.ABC):
                         row |= {f"heldout_{name}": value for name, value in self.validate(step).items()}
                     self.run.check_lock()
                     clock, before = time.monotonic(), clock
-                    folder.append({"step": step, "seconds": clock - before} | row)
+                    folder.append(row := {"step": step, "seconds": clock - before} | row)
+                    tracker.add(row)
                     done, skipped = step, _count_skipped(step, row, skipped)
                     if self._due(step, config.checkpoint.every):
                         saved = self._save(step)

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from egolap import files
 from egolap.checkpoints import manifest
@@ -12,10 +13,11 @@ from egolap.data.dataset import Dataset
 from egolap.errors import UserError
 from egolap.pretrain import card as cards
 from egolap.rewards.scoring import load_function
-from egolap.runs import lock
+from egolap.runs import lock, tracking
 from egolap.runs.folder import RunFolder, RunInfo, changes
 
 FIXED_IN_FORKS = ("model.", "conventions.", "lora.")
+Parent = tuple[RunFolder, Checkpoint]  # of a fork
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +51,7 @@ def open_run(
     start = _start(config, run if run.exists() else parent[0] if parent else None, init)
     if isinstance(config, GrpoConfig) and config.rewards.function:
         load_function(config.rewards.function)
+    tracking.check_available(config.wandb)
     if not config.data and not (config.simulated_episodes and files.is_local(out)):
         raise UserError("no data was given; pass --data DIR, made by `egolap data prepare`")
     ready = _inputs(config, run, start, parent) if config.data else None
@@ -58,20 +61,16 @@ def open_run(
         if run.exists():
             run.check_resumable(config, quiet=True)  # another job may have begun it since
         dataset, card = ready or _inputs(config, _simulate(config, run), start, parent)
-        info = RunInfo.model_validate(
-            {"command": config.COMMAND, "config": config.model_dump(), "data_digest": dataset.digest}
-            | {"start_digest": start.weights_digest if start else ""}
-            | {"forked_from": run.info().forked_from if run.exists() else str(parent[1].folder) if parent else ""}
-        )
         if run.exists():
-            _check_same(config, run, info)
+            _check_same(config, run, dataset)
+            info = run.info().model_copy(update={"config": config.model_dump()})
         else:
-            _populate(run, start, parent)
+            info = _begin(config, run, dataset, start, parent)
         run.write_info(info)
         yield OpenRun(folder=run, dataset=dataset, card=card, check_lock=check_lock)
 
 
-def _fork_point(config: JobConfig, fork: files.PathLike) -> tuple[RunFolder, Checkpoint]:
+def _fork_point(config: JobConfig, fork: files.PathLike) -> Parent:
     checkpoint = manifest.find(fork, state=True)
     parent = RunFolder(checkpoint.folder.parent.parent)
     if (info := parent.info()).command != config.COMMAND:
@@ -105,7 +104,7 @@ def _inputs(
     config: PretrainConfig | GrpoConfig,
     run: RunFolder,
     start: Checkpoint | None,
-    parent: tuple[RunFolder, Checkpoint] | None,
+    parent: Parent | None,
 ) -> tuple[Dataset, Card]:
     dataset = Dataset(run.dataset(config))
     dataset.verify()
@@ -125,23 +124,27 @@ def _inputs(
 
 
 def _simulate(config: JobConfig, run: RunFolder) -> RunFolder:
-    if not files.path(run.dataset(config)).exists():
-        from egolap.sim.demonstrations import simulate  # only this needs MuJoCo
+    from egolap.sim.demonstrations import simulate  # only this needs MuJoCo
 
-        simulate(config.simulated_episodes, run.dataset(config))
+    simulate(config.simulated_episodes, run.dataset(config))
     return run
 
 
-def _check_same(config: JobConfig, run: RunFolder, info: RunInfo) -> None:
-    if info.data_digest != run.info().data_digest:
+def _check_same(config: JobConfig, run: RunFolder, dataset: Dataset) -> None:
+    if dataset.digest != run.info().data_digest:
         raise UserError(f"data: {run.dataset(config)} is not the set that {run.path} was run on; give that, or --fork")
     if (saved := manifest.saved_steps(run.path)) and saved[-1] > config.steps:
         raise UserError(f"steps is {config.steps}, but {run.path} has reached step {saved[-1]}; raise it")
 
 
-def _populate(run: RunFolder, start: Checkpoint | None, parent: tuple[RunFolder, Checkpoint] | None) -> None:
+def _begin(
+    config: JobConfig, run: RunFolder, dataset: Dataset, start: Checkpoint | None, parent: Parent | None
+) -> RunInfo:
+    info: dict[str, Any] = {"command": config.COMMAND, "config": config.model_dump(), "data_digest": dataset.digest}
     if start:
         start.copy(run.start, state=False)
+        origin = RunFolder.holding(start.folder)
+        info |= {"start_digest": start.weights_digest, "start_config": origin.info().config if origin else {}}
     if parent:
         folder, checkpoint = parent
         checkpoint.copy(manifest.step_folder(run.path, checkpoint.step), state=True)
@@ -149,3 +152,5 @@ def _populate(run: RunFolder, start: Checkpoint | None, parent: tuple[RunFolder,
             run.rollouts.mkdir(exist_ok=True)
             file.copy(run.rollouts / file.name, overwrite=True)
         run.rewind(checkpoint.step, folder.rows())
+        info |= {"forked_from": str(checkpoint.folder), "start_config": folder.info().start_config}
+    return RunInfo(**info)

@@ -25,6 +25,6 @@ def augment(
         return images
     images = jax.vmap(augmax.Chain(*steps), in_axes=(None, 0))(chain_key, images / 255)
     # Augmax 0.4 computes its saturation jitter and discards the result.
-    grey = jnp.sum(images * jnp.array(LUMA), axis=-1, keepdims=True)
+    grey = sum(share * images[..., channel, None] for channel, share in enumerate(LUMA))
     saturation = jax.random.uniform(saturation_key, minval=1 - config.colour, maxval=1 + config.colour)
     return 255 * jnp.clip(grey + saturation * (images - grey), 0, 1)

@@ -38,7 +38,8 @@ def make_examples(
     targets = [_target(config, encoder, window, rng) for window, rng in zip(windows, generators, strict=True)]
     blank, hidden = map(np.stack, zip(*(_drop_cameras(config, cameras, rng) for rng in generators), strict=True))
     noise, time = map(np.stack, zip(*map(expert.draw_flow, generators), strict=True))
-    views = loader.stack([encoder.observation(window) for window in windows], image_size)
+    jitter = [rng.normal(0, config.augmentation.state_noise, len(windows[0].state)) for rng in generators]
+    views = loader.stack(list(map(encoder.observation, windows, jitter)), image_size)
     return Examples(
         views=views._replace(cameras=views.cameras & ~hidden),
         blank=blank,

@@ -3,8 +3,9 @@
 import json
 import logging
 import math
+import uuid
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import pydantic
 from etils import epath
@@ -26,7 +27,9 @@ class RunInfo(Settings):
     config: dict[str, Any]
     data_digest: str
     start_digest: str = ""  # of the weights that `--init` gave
+    start_config: dict[str, Any] = {}  # of the run that made them
     forked_from: str = ""
+    id: str = pydantic.Field(default_factory=lambda: uuid.uuid4().hex[:12])
 
     @property
     def settings(self) -> PretrainConfig | GrpoConfig:
@@ -40,6 +43,11 @@ class RunFolder:
         self.rollouts = self.path / "rollouts"
         self._info, self._metrics = self.path / "run.json", self.path / "metrics.jsonl"
         self._lines: list[str] = []  # kept only for an object store, which cannot append
+
+    @classmethod
+    def holding(cls, checkpoint: epath.Path) -> Self | None:
+        """The run that a checkpoint lies in, if any."""
+        return next((run for run in map(cls, list(checkpoint.parents)[:2]) if run.exists()), None)
 
     def exists(self) -> bool:
         return self._info.exists()
@@ -74,9 +82,9 @@ class RunFolder:
         if info.command != config.COMMAND:
             raise UserError(f"{self.path} holds a {info.command} run; choose another --out")
         for key, (old, new) in changes(info.settings, config).items():
-            if _within(key, config.FREE):
+            if within(key, config.FREE):
                 continue
-            if not _within(key, config.HARDWARE):
+            if not within(key, config.HARDWARE):
                 raise UserError(
                     f"{key} is {new!r}, but {self.path} was run with {old!r}; set it back, "
                     f"or add --fork {self.path} and choose another --out"
@@ -123,7 +131,7 @@ def changes(old: JobConfig, new: JobConfig) -> dict[str, tuple[Any, Any]]:
     return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
 
 
-def _within(key: str, names: tuple[str, ...]) -> bool:
+def within(key: str, names: tuple[str, ...]) -> bool:
     return any(f"{key}.".startswith(f"{name}.") for name in names)
 
 

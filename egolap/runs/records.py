@@ -1,14 +1,16 @@
 """One step's scored groups: as a Parquet file with a row for each completion, and as summary metrics."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from etils import epath
 
 from egolap import files
 from egolap.data.dataset import Window
+from egolap.errors import UserError
 from egolap.rewards.equations import MAX_ADVANTAGE, TERMS
 from egolap.rollouts import Group, Scores, Target
 from egolap.runs.folder import RunFolder
@@ -20,6 +22,7 @@ FLATTENED = 0.1  # of their usual spread, to which an invalid completion has shr
 class ScoredStep:
     step: int
     version: int
+    dataset: str
     windows: Sequence[Window]
     targets: Sequence[Target]
     groups: Sequence[Group]
@@ -27,16 +30,38 @@ class ScoredStep:
 
 
 def write_rollouts(run: RunFolder, scored: ScoredStep) -> None:
+    write_table(step_file(run, scored.step), _table(scored))
+
+
+def write_table(file: epath.Path, table: pa.Table) -> None:
     sink = pa.BufferOutputStream()
-    pq.write_table(_table(scored), sink, compression="zstd")
-    run.rollouts.mkdir(exist_ok=True)
-    files.write_atomic(run.rollouts / f"step-{scored.step:06d}.parquet", sink.getvalue().to_pybytes())
+    pq.write_table(table, sink, compression="zstd")
+    file.parent.mkdir(exist_ok=True)
+    files.write_atomic(file, sink.getvalue().to_pybytes())
 
 
-def read_rollouts(location: files.PathLike) -> pa.Table:
-    """Every scored completion of a run, in memory."""
+def step_file(run: RunFolder, step: int) -> epath.Path:
+    return run.rollouts / f"step-{step:06d}.parquet"
+
+
+def read_step(file: epath.Path, columns: Sequence[str] | None = None) -> pa.Table:
+    try:
+        source = str(file) if files.is_local(file) else pa.py_buffer(file.read_bytes())
+        with pq.ParquetFile(source) as reader:
+            return reader.read(columns, use_threads=False)
+    except (OSError, pa.ArrowException):
+        raise UserError(f"{file} is missing or damaged; restore or remove it") from None
+
+
+def read_rollouts(
+    location: files.PathLike, steps: Container[int] | None = None, columns: Sequence[str] | None = None
+) -> pa.Table:
+    """A run's scored completions, in memory: all of them, or those of some steps."""
     run = RunFolder(location)
-    return pa.concat_tables(pq.read_table(pa.py_buffer(file.read_bytes())) for file in run.rollout_files())
+    found = [row["step"] for row in run.rows() if steps is None or row["step"] in steps]
+    if run.info().command != "grpo" or not found:
+        raise UserError(f"{location} has no rollouts" + ("" if steps is None else " at those steps"))
+    return pa.concat_tables(read_step(step_file(run, step), columns) for step in found)
 
 
 def summarise(scored: ScoredStep) -> dict[str, float]:
@@ -89,6 +114,7 @@ def _table(scored: ScoredStep) -> pa.Table:
             "weights_step": each_group([scored.version] * count, pa.int32()),
             "group": each_group(range(count), pa.int32()),
             "slot": np.tile(np.arange(size, dtype=np.int32), count),
+            "dataset": each_group([scored.dataset] * count, pa.string()),
             "episode": each_group([window.episode for window in scored.windows], pa.int64()),
             "frame": each_group([window.frame for window in scored.windows], pa.int32()),
             "instruction": each_group([window.instruction for window in scored.windows], pa.string()),

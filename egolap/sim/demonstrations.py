@@ -18,7 +18,17 @@ GRIP_STEPS = 4
 
 
 def simulate(episodes: int, out: files.PathLike) -> Dataset:
-    return write_set(range(episodes), demonstrate, Layout(frame="base", image_size=IMAGE_SIZE), out)
+    """The set at `out`, made first if it is not there."""
+    if not files.path(out).exists():
+        write_set(
+            "tabletop",
+            range(episodes),
+            demonstrate,
+            Layout(frame="base", image_size=IMAGE_SIZE),
+            out,
+            "simulator state",
+        )
+    return Dataset(out)
 
 
 def demonstrate(index: int) -> Episode:

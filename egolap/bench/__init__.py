@@ -1,0 +1,1 @@
+"""Benchmarks. They run the product's own code on made-up data."""

@@ -1,0 +1,33 @@
+"""Results, for people or as JSON."""
+
+import json
+from typing import Any
+
+
+def show(result: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result))
+        return
+    width = max(map(len, result))
+    for key, value in result.items():
+        for line in value if isinstance(value, list) else [value]:
+            print(f"{key:<{width}}  {_text(line)}")
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_text(item)}" for key, item in value.items())
+    return "-" if value is None else f"{value:.4g}" if isinstance(value, float) and value < 1e4 else str(value)
+
+
+def show_comparison(result: dict[str, Any], as_json: bool) -> None:
+    def cell(found: dict[str, Any]) -> str:
+        if "verdict" not in found:
+            return f"{found['mean']:.4g}"
+        low, high = found["interval"]
+        return f"{found['mean']:.4g} ({found['difference']:+.3g}; {low:+.3g} to {high:+.3g}: {found['verdict']})"
+
+    lines = {
+        arm["name"]: [f"{key} {cell(arm[key])}" for key in ("sampled_cost", "greedy_cost")] for arm in result["arms"]
+    }
+    show(result if as_json else lines | {"note": result["caveats"], "page": result["page"]}, as_json)

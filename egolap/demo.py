@@ -1,0 +1,31 @@
+"""`egolap demo`: the whole pipeline on simulated demonstrations."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from egolap.config.jobs import GrpoConfig, PretrainConfig
+from egolap.config.loading import load
+from egolap.evaluation.heldout import evaluate
+from egolap.orchestrator.grpo import grpo
+from egolap.orchestrator.pretraining import pretrain
+from egolap.report.run import report
+from egolap.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def run_demo(out: Path, preset: str = "demo") -> dict[str, Any]:
+    """Running it again resumes it."""
+    supervised, tuned = out / "sft", out / "rl"
+    log.info("1/3 simulating demonstrations and pre-training, in %s", supervised)
+    settings = load(PretrainConfig, preset)
+    pretrain(settings, supervised)
+    log.info("2/3 GRPO on local Ray, in %s", tuned)
+    data = RunFolder(supervised).dataset(settings)
+    grpo(load(GrpoConfig, preset).model_copy(update={"data": data}), tuned, supervised)
+    log.info("3/3 evaluating on held-out episodes")
+    results = {"before": evaluate(supervised), "after": evaluate(tuned)}
+    keys = ("sampled_cost", "greedy_cost", "invalid_rate", "flow_loss")
+    costs = {key: {when: result[key] for when, result in results.items()} for key in keys}
+    return costs | {"report": report(tuned)["report"]}

@@ -1,0 +1,55 @@
+"""Differences between arms that were measured on the same observations."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import scipy.stats
+from jaxtyping import Float, Int
+
+RESAMPLES = 4000
+LEVEL = 0.95
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    difference: float
+    interval: tuple[float, float]
+    verdict: Literal["better", "worse", "within noise"]  # lower is better
+
+
+def paired_difference(
+    arm: Float[np.ndarray, "runs N"],
+    baseline: Float[np.ndarray, "others N"],
+    episodes: Int[np.ndarray, " N"],
+    same_seeds: bool,
+) -> Difference:
+    """Mean of `arm` minus mean of `baseline`, resampling whole episodes (the same for both) and each arm's runs.
+
+    Windows of an episode overlap, so they are not independent. With `same_seeds`, run i of both is drawn together.
+    A bootstrap over so few things is too narrow, so each part is widened as Student's t would widen it.
+    """
+    rng = np.random.default_rng(0)
+    _, member = np.unique(episodes, return_inverse=True)
+    sizes = np.bincount(member)
+    ours, theirs = (np.stack([np.bincount(member, run) for run in runs]) for runs in (arm, baseline))
+    by_episode, by_run = _weights(rng, len(sizes)), _weights(rng, len(ours))
+    sums = by_run @ ours - (by_run if same_seeds else _weights(rng, len(theirs))) @ theirs
+    difference = float(arm.mean() - baseline.mean())
+    # Linearised about the estimate, since widened weights can be negative and a ratio of them unstable.
+    draws = difference + (by_episode * (sums - difference * sizes)).sum(1) / sizes.mean()
+    low, high = np.quantile(draws, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]).tolist()
+    verdict: Literal["better", "worse", "within noise"] = (
+        "better" if high < 0 else "worse" if low > 0 else "within noise"
+    )
+    return Difference(difference=difference, interval=(low, high), verdict=verdict)
+
+
+def _weights(rng: np.random.Generator, count: int) -> Float[np.ndarray, "resamples count"]:
+    """Bootstrap weights that sum to one, spread about equal weights by the expanded-interval factor."""
+    drawn = rng.multinomial(count, np.full(count, 1 / count), RESAMPLES) / count
+    if count == 1:
+        return drawn
+    tail = (1 + LEVEL) / 2
+    factor = (count / (count - 1)) ** 0.5 * scipy.stats.t.ppf(tail, count - 1) / scipy.stats.norm.ppf(tail)
+    return 1 / count + factor * (drawn - 1 / count)

@@ -1,0 +1,50 @@
+"""The groups that the browser shows: the best, a typical one and the worst, at several points of a run."""
+
+import base64
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from egolap.data.dataset import Dataset
+from egolap.language import grammar
+from egolap.runs.records import read_step
+
+STEPS = 12
+MAX_COMPLETIONS = 128
+MAX_TEXT = 600  # characters
+FIELDS = ("reward", "advantage", "translation_cost", "rotation_cost", "gripper_cost", "invalid_reason", "motion")
+
+
+def pick_groups(files: Sequence[epath.Path], dataset: Dataset | None) -> list[dict[str, Any]]:
+    """Newest first."""
+    shown = []
+    for index in sorted(set(np.linspace(0, len(files) - 1, STEPS).round().astype(int)), reverse=True) if files else ():
+        rows = read_step(files[index]).drop_columns("tokens").to_pylist()
+        groups = [list(group) for _, group in itertools.groupby(rows, lambda row: row["group"])]
+        groups.sort(key=lambda group: -np.median([row["reward"] for row in group]))
+        kinds = {len(groups) // 2: "typical"} | {0: "best"} | {len(groups) - 1: "worst"}
+        shown += [_describe(groups[rank], kind, dataset) for rank, kind in kinds.items()]
+    return shown
+
+
+def _describe(rows: list[dict[str, Any]], kind: str, dataset: Dataset | None) -> dict[str, Any]:
+    first = rows[0]
+    ranked = sorted(rows, key=lambda row: -row["reward"])
+    ranks = np.unique(np.linspace(0, len(rows) - 1, MAX_COMPLETIONS).round().astype(int)).tolist()
+    jpegs = dataset.train.window(first["episode"], first["frame"]).images if dataset else []
+    target = grammar.parse(first["target"], [True] * grammar.count_arms(first["target"]))  # only its motion is drawn
+    return {
+        "kind": kind,
+        **{key: first[key] for key in ("step", "episode", "frame", "target")},
+        "instruction": first["instruction"][:MAX_TEXT],
+        "motion": target,
+        "images": [f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}" for jpeg in jpegs],
+        "completions": [
+            {"rank": rank + 1, "text": ranked[rank]["completion"][-MAX_TEXT:]}
+            | {key: ranked[rank][key] for key in FIELDS}
+            for rank in ranks
+        ],
+    }

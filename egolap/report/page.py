@@ -1,0 +1,41 @@
+"""Writing a page: one file, which loads nothing and shows users' text only as text."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import plotly.offline
+
+from egolap import files
+from egolap.errors import UserError
+from egolap.report.charts import COLOURS, Chart
+
+GENERATOR = b'<meta name="generator" content="egolap">'
+
+
+def check_target(out: files.PathLike) -> None:
+    """A page replaces only an earlier page."""
+    if (target := files.path(out)).exists() and not target.is_dir():
+        with target.open("rb") as stream:
+            if GENERATOR in (head := stream.read(500)) or not head:
+                return
+    if target.exists():
+        raise UserError(f"{out} exists and is not an egolap page; choose another --out")
+
+
+def write_page(template: str, out: files.PathLike, sections: Mapping[str, Sequence[Chart]], **values: Any) -> None:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "assets"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    shown = {name: kept for name, charts in sections.items() if (kept := [chart for chart in charts if chart.data])}
+    charts = [dataclasses.asdict(chart) for section in shown.values() for chart in section]
+    text = templates.get_template(template).render(
+        sections=shown, charts=charts, colours=COLOURS, plotly=plotly.offline.get_plotlyjs(), **values
+    )
+    target = files.path(out)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    files.write_atomic(target, text.encode())

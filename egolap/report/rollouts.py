@@ -1,0 +1,74 @@
+"""Summaries of a run's rollouts. They are read a span of steps at a time, so memory does not grow with the run."""
+
+import collections
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from etils import epath
+from jaxtyping import Float, Int
+
+from egolap.runs.records import read_step
+
+MAX_SPANS = 200
+QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
+COST_EDGES = np.concatenate([[0], 2.0 ** np.arange(-2, 10.5, 0.5), [np.inf]])
+COLUMNS = ("step", "dataset", "instruction", "valid", "invalid_reason", "reward", "arm_costs")
+MAX_KEPT_NAMES = 200  # the commonest tasks of each span; a set may have a new instruction for every episode
+
+
+@dataclass(frozen=True, kw_only=True)
+class Span:
+    first: int
+    last: int
+    count: int
+    quantiles: list[float] | None  # of the rewards of valid completions
+    histogram: Int[np.ndarray, " bins"]
+    reasons: collections.Counter[str]
+    arms: Float[np.ndarray, " A"]
+    by: dict[str, dict[str, tuple[float, int]]]  # column, then value, to summed cost and count of valid completions
+
+
+def summarise(files: Sequence[epath.Path]) -> list[Span]:
+    size = max(1, -(-len(files) // MAX_SPANS))
+    with ThreadPoolExecutor(4) as pool:
+        return list(pool.map(_span, (files[first : first + size] for first in range(0, len(files), size))))
+
+
+def _span(files: Sequence[epath.Path]) -> Span:
+    table = pa.concat_tables(read_step(file, COLUMNS) for file in files)
+    valid = table.filter(table["valid"])
+    rewards = valid["reward"].to_numpy()
+    reasons = {
+        each["values"]: each["counts"] for each in pc.value_counts(table["invalid_reason"].drop_null()).to_pylist()
+    }
+    arms = pc.list_flatten(valid["arm_costs"]).to_numpy()
+    return Span(
+        first=table["step"][0].as_py(),
+        last=table["step"][-1].as_py(),
+        count=len(table),
+        quantiles=np.quantile(rewards, QUANTILES).tolist() if len(valid) else None,
+        histogram=np.histogram(np.maximum(-rewards, 0), COST_EDGES)[0],
+        reasons=collections.Counter(reasons),
+        arms=arms.reshape(len(valid), -1).mean(0) if len(valid) else np.zeros(0),
+        by={column: _costs_by(valid, column) for column in ("instruction", "dataset")},
+    )
+
+
+def _costs_by(valid: pa.Table, column: str) -> dict[str, tuple[float, int]]:
+    sums = valid.group_by(column, use_threads=False).aggregate([("reward", "sum"), ("reward", "count")])
+    rows = sums.sort_by([("reward_count", "descending")]).slice(0, MAX_KEPT_NAMES).to_pylist()
+    return {row[column]: (-row["reward_sum"], row["reward_count"]) for row in rows}
+
+
+def mean_costs(spans: Sequence[Span], column: str) -> dict[str, tuple[float, int]]:
+    """Mean cost and count for each value of `column`, commonest first."""
+    sums: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
+    for span in spans:
+        for name, pair in span.by[column].items():
+            sums[name] += pair
+    ranked = sorted(sums.items(), key=lambda item: -item[1][1])
+    return {name: (cost / count, int(count)) for name, (cost, count) in ranked}

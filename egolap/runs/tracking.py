@@ -1,0 +1,88 @@
+"""Mirrors a run's log to Weights & Biases. The run folder is the record, so a failure here only turns this off."""
+
+import itertools
+import logging
+import queue
+import threading
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from egolap import files
+from egolap.config.jobs import WandbConfig
+from egolap.errors import UserError
+from egolap.runs.folder import Row, RunFolder
+from egolap.runs.records import read_step, step_file
+
+TABLE = ("instruction", "target", "completion", "reward", "advantage", "invalid_reason")
+TABLE_ROWS = 64
+BACKLOG = 10_000
+CLOSE_SECONDS = 60
+log = logging.getLogger(__name__)
+
+
+def check_available(config: WandbConfig) -> None:
+    if config.project and not find_spec("wandb"):
+        raise UserError("wandb.project is set, but wandb is not installed; install the `wandb` extra")
+
+
+class Tracker:
+    """Works on its own thread, so that a slow or hung client never holds up a step.
+
+    wandb cannot take a step back, and a resume repeats steps. So each row is sent once, by the first job to reach it;
+    a repeat has the same values.
+    """
+
+    def __init__(self, config: WandbConfig, run: RunFolder, done: int) -> None:
+        self._config, self._run = config, run
+        self._rows: queue.Queue[Row | None] = queue.Queue()
+        self._thread = threading.Thread(target=self._mirror, args=(done,), daemon=True)
+        if config.project:
+            self._thread.start()
+
+    def add(self, row: Row) -> None:
+        if self._thread.is_alive() and self._rows.qsize() < BACKLOG:
+            self._rows.put(row)
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            self._rows.put(None)
+            self._thread.join(CLOSE_SECONDS)
+
+    def _mirror(self, done: int) -> None:
+        try:
+            import wandb
+
+            info, marker = self._run.info(), self._run.path / "wandb-step"
+            client = wandb.init(
+                project=self._config.project,
+                entity=self._config.entity or None,
+                id=info.id,
+                resume="allow",
+                name=self._run.path.name,
+                config=info.config,
+                dir=str(self._run.path) if files.is_local(self._run.path) else None,
+                settings=wandb.Settings(console="off", quiet=True, disable_git=True, x_disable_meta=True),
+            )
+            # Online, the server knows how far it got. Offline, only we do.
+            sent = int(marker.read_text()) if client.offline and marker.exists() else client.starting_step - 1
+            for row in itertools.chain(self._run.rows()[:done], iter(self._rows.get, None)):
+                if row["step"] > sent:
+                    client.log(row | self._samples(wandb, row["step"]), step=(sent := row["step"]), commit=True)
+                    if client.offline:
+                        files.write_atomic(marker, str(sent).encode())
+            client.finish()
+        except Exception as error:
+            log.warning("wandb failed, and training goes on without it: %s", str(error).partition("\n")[0])
+
+    def _samples(self, wandb: Any, step: int) -> dict[str, Any]:
+        if not (file := step_file(self._run, step)).exists():
+            return {}
+        table = read_step(file, (*TABLE, "valid"))
+        valid = table.filter(table["valid"])["reward"].to_numpy()
+        media = {"valid_rewards": wandb.Histogram(valid), "advantages": wandb.Histogram(np.array(table["advantage"]))}
+        if (step - 1) % self._config.samples_every == 0:
+            rows = table.select(TABLE).slice(0, TABLE_ROWS).to_pylist()
+            media["samples"] = wandb.Table(list(TABLE), [list(row.values()) for row in rows])
+        return media

@@ -1,0 +1,57 @@
+import os
+from pathlib import Path
+
+import filelock
+import pytest
+from hypothesis import settings
+from jaxtyping import install_import_hook
+
+from egolap import process
+
+process.tune()
+os.environ["JAX_PLATFORMS"] = "cpu"
+install_import_hook(["egolap.model", "egolap.learner", "egolap.language"], "beartype.beartype")  # checks array shapes
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("quick")
+
+from commands import egolap  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def once(tmp_path_factory, worker_id):
+    """Runs a training command once for all test processes, and gives its folder."""
+    root = tmp_path_factory.getbasetemp()
+    root = root if worker_id == "master" else root.parent
+
+    def make(name, *arguments):
+        with filelock.FileLock(root / f"{name}.lock"):
+            if not (root / f"{name}.done").exists():
+                egolap(*arguments, "--out", root / name)
+                (root / f"{name}.done").touch()
+        return root / name
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def sft(once):
+    return once("sft", "pretrain", "smoke")
+
+
+@pytest.fixture(scope="session")
+def grpo(sft):
+    """The arguments of a small GRPO job."""
+    return ["grpo", "smoke", "--init", sft, "--data", sft / "data", "steps=6", "checkpoint.keep=9"]
+
+
+@pytest.fixture(scope="session")
+def unbroken(once, grpo):
+    """That job in one process, at some staleness."""
+    return lambda staleness=0: once(f"rl{staleness}", *grpo, "fleet.actors=0", f"fleet.staleness={staleness}")
+
+
+@pytest.fixture(scope="session")
+def recordings():
+    if not os.environ.get("EGOLAP_TEST_DATA"):
+        pytest.skip("real recordings are not shipped; set EGOLAP_TEST_DATA to a folder that holds them")
+    return Path(os.environ["EGOLAP_TEST_DATA"])

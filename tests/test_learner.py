@@ -1,0 +1,128 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import plain
+import pytest
+import torch
+from plain import MODEL
+
+from egolap.config.jobs import GrpoConfig, LossConfig, OptimizerConfig
+from egolap.learner import gradients, loss
+from egolap.model import vision, weights
+from egolap.pretrain.trainer import moving_average
+from egolap.rollouts import Group, Samples
+from egolap.training import optimizer
+
+HOST = plain.random_weights(0)
+TRUNK = {name: value for name, value in HOST.items() if name.startswith("trunk.")}
+MARKER, TEMPERATURE = [7], 0.7
+
+
+@functools.cache
+def batch():
+    """Ragged groups from a small alphabet, so that the tree has twins and branches. Each has its own prefix size."""
+    rng, network, cases = np.random.default_rng(0), plain.paligemma(HOST), []
+    for cameras, words in [(3, 8), (1, 3), (2, 6)]:
+        pixels, prompt = rng.integers(0, 256, (cameras, 12, 12, 3)), rng.integers(3, 150, words).tolist()
+        lengths = rng.integers(1, 6, 8)
+        tokens = rng.integers(3, 5, (8, 5)) * (np.arange(5) < lengths[:, None])
+        now = [plain.logprobs(network, pixels, prompt, MARKER, ids, TEMPERATURE).detach().numpy() for ids in tokens]
+        sampler, reference = np.array(now) + rng.normal(0, 0.3, (2, 8, 5)).astype(np.float32)
+        features = jax.jit(functools.partial(vision.encode_images, MODEL.vision))(HOST, pixels[None].astype(np.float32))
+        samples = Samples(tokens=tokens, lengths=lengths, finished=lengths > 0)
+        group = Group(
+            samples=samples, features=np.array(features[0]), prompt=prompt,
+            sampler_logprobs=sampler, reference_logprobs=reference,
+        )  # fmt: skip
+        cases.append((pixels, group))
+    return cases, rng.normal(size=(3, 8))
+
+
+def plain_grpo(host, fresh, cap=0):
+    (cases, advantages), network, losses = batch(), plain.paligemma(host), []
+    for (pixels, group), group_advantages in zip(cases, advantages, strict=True):
+        for g, (length, advantage) in enumerate(zip(group.samples.lengths, group_advantages, strict=True)):
+            new = plain.logprobs(network, pixels, group.prompt, MARKER, group.samples.tokens[g, :length], TEMPERATURE)
+            sampler = torch.tensor(group.sampler_logprobs[g, :length])
+            ratio = (new - (new.detach() if fresh else sampler)).exp()
+            gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+            gain = gain * (new.detach() - sampler).exp().clamp(max=cap) if cap else gain
+            d = torch.tensor(group.reference_logprobs[g, :length]) - new
+            losses.append((0.02 * (d.exp() - d - 1) - gain).mean())
+    (total := torch.stack(losses).mean()).backward()
+    return total.item(), plain.gradients(network, TRUNK)
+
+
+def our_grpo(trained, frozen, passes, chunk_tokens, fresh, **settings):
+    config = GrpoConfig(sampling={"temperature": TEMPERATURE}, **settings)
+    accumulate = jax.jit(functools.partial(gradients.accumulate, MODEL.trunk, config))
+    (cases, advantages), total, value = batch(), jax.tree.map(np.zeros_like, trained), 0
+    for members in passes:  # -1 only fills the shape
+        shares = (np.array(members) >= 0) / len(cases)
+        each = gradients.assemble([cases[i][1] for i in members], advantages[members], shares, MARKER, chunk_tokens)
+        total, statistics = accumulate(total, trained, frozen, each, fresh)
+        value += statistics["loss"]
+    return value, total
+
+
+@pytest.mark.parametrize(
+    ("passes", "chunk_tokens", "fresh", "settings"),
+    [
+        ([[0, 1, 2]], 384, True, {}),
+        ([[0, 1, 2]], 1, False, {}),
+        ([[0, 1], [2, -1]], 12, True, {"learner": {"remat": True}, "loss": {"mismatch_cap": 1.1}}),
+    ],
+)
+def test_loss_and_gradients_equal_the_plain_method(passes, chunk_tokens, fresh, settings):
+    value, found = our_grpo(TRUNK, {}, passes, chunk_tokens, fresh, **settings)
+    expected_value, expected = plain_grpo(HOST, fresh, settings.get("loss", {}).get("mismatch_cap"))
+    assert value == pytest.approx(expected_value, rel=1e-4)
+    plain.assert_close(found, expected)
+
+
+def test_adapter_gradients_follow_from_the_merged_models():
+    layout = weights.trained_by_grpo(MODEL, 2)
+    adapters = weights.initialise({name: tensor._replace(std=0.1) for name, tensor in layout.items()}, 0)
+    _, found = our_grpo(adapters, TRUNK, [[0, 1, 2]], 384, True)
+    _, merged = plain_grpo(weights.merge_adapters(HOST | adapters), True)
+    expected = {}
+    for name in {name.rpartition(".")[0] for name in adapters}:
+        expected[f"{name}.lora_a"] = merged[f"{name}.kernel"] @ adapters[f"{name}.lora_b"].T
+        expected[f"{name}.lora_b"] = adapters[f"{name}.lora_a"].T @ merged[f"{name}.kernel"]
+    plain.assert_close(found, expected)
+
+
+def test_extreme_log_ratios_keep_the_gradient_finite():
+    far = np.float32([200, -200, 200, -200])
+    tokens = loss.Tokens(np.float32([0.5, 0.5, 0, 0]), np.float32([-1, 1, 1, -1]), far, far, -far)
+    value, gradient = jax.value_and_grad(lambda x: loss.grpo_loss(LossConfig(), x, tokens, False)[0])(jnp.zeros(4))
+    assert np.isfinite(value) and np.isfinite(gradient).all()
+
+
+def test_optimizer_equals_torch_and_refuses_a_non_finite_gradient():
+    config = OptimizerConfig(learning_rate=0.1, warmup_steps=4, weight_decay=0.1)
+    theirs = torch.nn.Parameter(torch.tensor([1.0, -2.0, 3.0]))
+    adamw = torch.optim.AdamW([theirs], betas=(0.9, 0.95), weight_decay=0.1)
+    ours = {"w": jnp.array([1.0, -2.0, 3.0])}
+    state, step = (
+        optimizer.State(ours, optax.scale_by_adam().init(ours)),
+        jax.jit(functools.partial(optimizer.step, config)),
+    )
+    for index, gradient in enumerate(np.random.default_rng(0).standard_normal((8, 3), np.float32)):
+        theirs.grad, adamw.param_groups[0]["lr"] = torch.tensor(gradient), 0.1 * min(1, (index + 1) / 4)
+        torch.nn.utils.clip_grad_norm_([theirs], 1.0)
+        adamw.step()
+        state, _ = step(state, {"w": gradient})
+        state, metrics = step(state, {"w": np.float32([0, np.inf, 0])})
+        assert metrics["skipped"]
+    np.testing.assert_allclose(state.weights["w"], theirs.detach(), rtol=1e-5)
+
+
+def test_average_holds_nothing_of_the_initial_weights():
+    average = {"w": 1000.0}
+    for step, value in enumerate([1.0, 2.0, 4.0], 1):
+        average = moving_average(0.5, average, {"w": value}, step)
+    assert average["w"] == pytest.approx((0.25 * 1 + 0.5 * 2 + 4) / 1.75)
