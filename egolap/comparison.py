@@ -111,7 +111,10 @@ def _overlay(arms: Arms, key: str, axis: str) -> charts.Chart:
     """A line for each run, in its arm's colour."""
     data = []
     for index, (name, runs) in enumerate(arms.items()):
-        style = {"line": {"color": charts.COLOURS[index % len(charts.COLOURS)], "width": 1.5}, "legendgroup": index}
+        style: dict[str, Any] = {
+            "line": {"color": charts.COLOURS[index % len(charts.COLOURS)], "width": 1.5},
+            "legendgroup": index,
+        }
         for run in runs:
             rows = run.rows()
             spent = [1 if axis == "step" else row.get(axis, 0) for row in rows]

@@ -94,3 +94,11 @@ class WeightUpdate:
     digest: str
     base: int | None
     tensors: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seat:
+    """A learner process's place among its peers."""
+
+    rank: int = 0
+    coordinator: str = ""

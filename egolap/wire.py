@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Hashable, Mapping
+from typing import Any, TypeVar, cast
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import msgpack
@@ -19,7 +19,7 @@ def pack(record: Any) -> bytes:
 
 
 def unpack(kind: type[T], message: bytes) -> T:
-    return _adapter(kind).validate_python([msgpack.unpackb(message, object_hook=_array)])[0]
+    return _adapter(cast(Hashable, kind)).validate_python([msgpack.unpackb(message, object_hook=_array)])[0]
 
 
 def raw(array: np.ndarray) -> np.ndarray:

@@ -64,7 +64,8 @@ class Sampler:
         generators = [loader.generator(self._config.seed, Stream.SAMPLING, work.step, i) for i in work.indices]
         uniforms = np.stack([rng.random(shape, np.float32) for rng in generators])
         inputs, _, drawn = self._draw(work, uniforms)
-        packed = tree.pack(self._marker, drawn.tokens, drawn.lengths, self._config.update.chunk_tokens)
+        tokens, logprobs, lengths, _ = map(np.asarray, drawn)
+        packed = tree.pack(self._marker, tokens, lengths, self._config.update.chunk_tokens)
         reference = np.asarray(self._score(self._reference, inputs, self._mesh.split(packed)))
         features = np.asarray(inputs.features)
         return [
@@ -72,7 +73,7 @@ class Sampler:
                 samples=_samples(drawn, b),
                 features=features[b, : len(observation.images) * self._model.vision.patches],
                 prompt=observation.prompt,
-                sampler_logprobs=drawn.logprobs[b],
+                sampler_logprobs=logprobs[b],
                 reference_logprobs=reference[b],
             )
             for b, observation in enumerate(work.observations)

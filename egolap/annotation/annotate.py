@@ -36,7 +36,8 @@ class Labels:
         self._scope, self._lock = scope, threading.Lock()
         self._store = sqlite3.connect(file, check_same_thread=False, isolation_level=None)
         self._store.execute(
-            "CREATE TABLE IF NOT EXISTS labels (scope, episode, frame, model, seen, rationale, PRIMARY KEY (scope, episode, frame))"
+            "CREATE TABLE IF NOT EXISTS labels "
+            "(scope, episode, frame, model, seen, rationale, PRIMARY KEY (scope, episode, frame))"
         )
 
     def add(self, window: Window, model: str, seen: str, rationale: str) -> None:

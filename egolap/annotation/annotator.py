@@ -61,7 +61,8 @@ class Annotator:
 
     def explain(self, window: Window, command: str, history: Sequence[str]) -> Reply | None:
         """None if the model gives no usable reply."""
-        text = f"Task: {window.instruction}\nEarlier commands, oldest first: {' | '.join(history) or 'none'}\nCommand: {command}"
+        earlier = " | ".join(history) or "none"
+        text = f"Task: {window.instruction}\nEarlier commands, oldest first: {earlier}\nCommand: {command}"
         urls = [f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}" for jpeg in window.images]
         content = [*({"type": "image_url", "image_url": {"url": url}} for url in urls), {"type": "text", "text": text}]
         for attempt in range(ATTEMPTS):

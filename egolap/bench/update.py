@@ -21,13 +21,14 @@ from egolap.orchestrator.grpo import grpo
 from egolap.runs.folder import RunFolder
 
 PHASES = ("wait_seconds", "reward_seconds", "learn_seconds")
+SAMPLED_TOGETHER = 4  # observations; one group alone gives the decoder too few rows for a quick matmul
 
 
 def measure(name: str, updates: int, overrides: Iterable[str] = ()) -> dict[str, Any]:
     if name not in workloads.WORKLOADS:
-        raise UserError(f"no benchmark '{name}'; there are {', '.join(workloads.WORKLOADS)}")
+        raise UserError(f"no benchmark '{name}'; there are {', '.join(workloads.WORKLOADS)} and fleet")
     workload = workloads.WORKLOADS[name]
-    settings = {
+    settings: dict[str, Any] = {
         "steps": 1 + updates,
         "observations": workload.observations,
         "precision": workload.precision,
@@ -35,6 +36,9 @@ def measure(name: str, updates: int, overrides: Iterable[str] = ()) -> dict[str,
         "sampling": {"max_tokens": workloads.COMPLETION_TOKENS, "ignore_eos": True},
         "rewards": {"function": "egolap.bench.workloads:arbitrary_cost", "replace": True},
     }
+    config = GrpoConfig.parse(loading.override(settings, overrides), name)
+    batch = min(SAMPLED_TOGETHER, config.observations // max(1, config.fleet.actors)) or 1
+    settings["sampling"]["batch"] = batch
     config = GrpoConfig.parse(loading.override(settings, overrides), name)
     with tempfile.TemporaryDirectory(prefix="egolap-bench-") as scratch:
         dataset = workloads.make_set(workload, config.steps * config.observations, Path(scratch, "set"))

@@ -55,8 +55,8 @@ class Checkpoint:
     digests: dict[str, str]  # of each file
 
     @classmethod
-    def open(cls, folder: files.PathLike) -> Self:
-        folder = files.path(folder)
+    def open(cls, location: files.PathLike) -> Self:
+        folder = files.path(location)
         try:
             fields = json.loads((folder / MANIFEST).read_bytes())
             if fields["format"] > FORMAT:

@@ -1,7 +1,6 @@
 """Each command: its arguments, one call into the library, and its output."""
 
 import json
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -130,7 +129,7 @@ def score(
     from egolap.rewards.lines import score_lines
 
     config = jobs.GrpoConfig.parse(loading.override({}, overrides or ()), "overrides").rewards
-    with open(sys.stdin.fileno() if file == "-" else file, encoding="utf-8-sig") as lines:
+    with Path("/dev/stdin" if file == "-" else file).open(encoding="utf-8-sig") as lines:
         try:
             for row in score_lines(lines, file, config):
                 print(json.dumps(row))
@@ -245,17 +244,17 @@ def plan(
 
 @app.command()
 def bench(
-    name: Annotated[str, Argument(help="bench-small or bench-paper.")],
+    name: Annotated[str, Argument(help="bench-small, bench-paper, or fleet for the orchestrator's scaling.")],
     overrides: Overrides = None,
     observations: Annotated[int | None, Option(min=1, help="Observations in one update.")] = None,
     updates: Annotated[int, Option(min=1, help="Timed updates, after one that compiles.")] = 3,
     as_json: Json = False,
 ) -> None:
     """Time whole GRPO updates through the real training code."""
-    from egolap.bench import update
+    from egolap.bench import fleet, update
 
     chosen = [*(overrides or ()), *([f"observations={observations}"] if observations else [])]
-    show(update.measure(name, updates, chosen), as_json)
+    show(fleet.measure(updates, chosen) if name == "fleet" else update.measure(name, updates, chosen), as_json)
 
 
 def _settings(schema: Any, config: str, overrides: list[str] | None, data: str | None) -> Any:

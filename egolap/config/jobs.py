@@ -130,7 +130,7 @@ class AugmentationConfig(Settings):
     rotation_deg: NonNegativeFloat = 5.0
     colour: Share = 0.2
     state_noise: NonNegativeFloat = 0
-    """σ of noise on the normalised state. On a small set it keeps the model from recognising episodes by their state."""
+    """σ of noise on the normalised state. On a small set it keeps the model from memorising episodes."""
     wrist_dropout: Share = 0.1
     """Chance that a wrist camera is blanked and masked. A sample's only camera is never dropped."""
     show_blank: Share = 0.2

@@ -4,7 +4,6 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-
 import numpy as np
 from jaxtyping import Bool, Float, Int, UInt8
 

@@ -64,7 +64,7 @@ def accumulate(
         return trunk.encode_prefix(model, frozen | trained, batch.inputs, remat).layers
 
     def chunk_loss(trained: Weights, layers: tuple[KV, ...], chunk: tree.Chunk) -> tuple[Array, dict[str, Array]]:
-        prefix = trunk.Prefix(layers, batch.inputs.mask)
+        prefix = trunk.Prefix(layers, jnp.asarray(batch.inputs.mask))
         logprobs = tree.score_chunk(model, frozen | trained, prefix, chunk, batch.tree.tokens, temperature, remat)
         tokens = batch.tokens._replace(shares=batch.tokens.shares * (chunk.nodes >= 0))
         return loss.grpo_loss(config.loss, logprobs, tokens, fresh)

@@ -15,9 +15,9 @@ from egolap.language.tokens import Codec
 from egolap.learner import gradients
 from egolap.model import tree, weights
 from egolap.model.layers import Weights, scope
-from egolap.rollouts import Batch, WeightUpdate
+from egolap.rollouts import Batch, Seat, WeightUpdate
 from egolap.training import mesh, optimizer, sync
-from egolap.training.mesh import Mesh, Seat
+from egolap.training.mesh import Mesh
 
 
 class Learner:

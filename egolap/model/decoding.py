@@ -40,7 +40,7 @@ def decode(
     def feed(layers: tuple[KV, ...], tokens: Int[Array, "B R N"], slot: Int[Array, ""]) -> tuple[Array, tuple[KV, ...]]:
         offsets = (slot + jnp.arange(tokens.shape[-1]))[None, None]
         cache = trunk.Cache(layers, slot)
-        states, layers = trunk.run_text(config, weights, prefix, tokens, offsets, slots <= offsets[..., None], cache)
+        states, layers = trunk.run_text(weights, prefix, tokens, offsets, slots <= offsets[..., None], cache)
         return trunk.logits(weights, states[:, :, -1]) / temperature, layers
 
     def record(out: Completions, logits: Float[Array, "B G V"], t: Int[Array, ""]) -> Completions:

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from egolap.config.model import ACTION_SIZE, CHUNK_STEPS, ModelConfig
-from egolap.model.layers import KV, Weights, attend, gated_mlp, linear, project, rms, scope
+from egolap.model.layers import KV, Rotation, Weights, attend, gated_mlp, linear, project, rms, scope
 from egolap.model.trunk import Prefix
 
 Chunk = Float[Array, "B steps size"]
@@ -23,10 +23,10 @@ def velocity(
     condition = _time_features(time, config.expert.width).astype(dtype)[:, None, None]
     condition = jax.nn.swish(linear(weights, "time_out", jax.nn.swish(linear(weights, "time_in", condition))))
     x = linear(weights, "in", noisy.astype(dtype))[:, None]
-    positions = prefix.positions(jnp.arange(noisy.shape[1])[None, None])
-    block = jax.checkpoint(_block, static_argnums=0) if remat else _block
+    turn = prefix.rotation(jnp.arange(noisy.shape[1])[None, None], noisy.shape[1])
+    block = jax.checkpoint(_block) if remat else _block
     for layer, shared in enumerate(prefix.layers):
-        x = block(config.trunk.head_size, scope(weights, str(layer)), x, condition, positions, shared, prefix.mask)
+        x = block(scope(weights, str(layer)), x, condition, turn, shared, prefix.mask)
     return linear(weights, "out", _ada_rms(weights, "norm", x, condition)[0])[:, 0].astype(jnp.float32)
 
 
@@ -71,15 +71,14 @@ def _ada_rms(
 
 
 def _block(
-    head_size: int,
     block: Weights,
     x: Float[Array, "B 1 N D"],
     condition: Float[Array, "B 1 1 D"],
-    positions: Int[Array, "B 1 N"],
+    turn: Rotation,
     shared: KV,
     shared_mask: Bool[Array, "B P"],
 ) -> Float[Array, "B 1 N D"]:
     h, gate = _ada_rms(block, "attention_norm", x, condition)
-    x += gate * linear(block, "o", attend(*project(block, h, positions, head_size), None, shared, shared_mask))
+    x += gate * linear(block, "o", attend(*project(block, h, turn), None, shared, shared_mask))
     h, gate = _ada_rms(block, "mlp_norm", x, condition)
     return x + gate * gated_mlp(block, h)

@@ -1,12 +1,18 @@
 """The pieces that the vision encoder, trunk and expert share."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from egolap.model.products import matmul
+
 Weights = dict[str, Array]
+Rotation = Float[Array, "B #R N 2 half"]  # cosines and sines
 
 EPSILON = 1e-6
 ROPE_BASE = 10_000.0
@@ -18,19 +24,14 @@ class KV(NamedTuple):
     values: Float[Array, "B K *rows N F"]
 
 
-def scope(weights: Weights, name: str) -> Weights:
+def scope(weights: Mapping[str, Any], name: str) -> dict[str, Any]:
     """The weights under `name`, with that part of their names removed."""
     return {key.removeprefix(f"{name}."): value for key, value in weights.items() if key.startswith(f"{name}.")}
 
 
-def matmul(x: Float[Array, "*batch M K"], y: Float[Array, "*batch K N"]) -> Float[Array, "*batch M N"]:
-    """With a float32 result, whatever the operands' precision."""
-    return jnp.matmul(x, y, preferred_element_type=jnp.float32)
-
-
 def linear(weights: Weights, name: str, x: Float[Array, "*shape in"]) -> Float[Array, "*shape out"]:
     rows = x.reshape(-1, x.shape[-1])
-    y = rows @ weights[f"{name}.kernel"]
+    y = matmul(rows, weights[f"{name}.kernel"]).astype(x.dtype)
     if f"{name}.lora_a" in weights:
         y += rows @ weights[f"{name}.lora_a"] @ weights[f"{name}.lora_b"]
     if f"{name}.bias" in weights:
@@ -54,20 +55,23 @@ def gated_mlp(block: Weights, x: Float[Array, "*shape D"]) -> Float[Array, "*sha
     return linear(block, "down", jax.nn.gelu(linear(block, "gate", x)) * linear(block, "up", x))
 
 
-def rope(x: Float[Array, "B R N heads F"], positions: Int[Array, "B #R N"]) -> Float[Array, "B R N heads F"]:
+def rotation(positions: Int[Array, "B #R N"], limit: int, head_size: int) -> Rotation:
+    """RoPE for positions below `limit`. From a table, or the compiler takes sines again for every head and layer."""
+    angles = np.outer(np.arange(limit), ROPE_BASE ** -np.linspace(0, 1, head_size // 2, endpoint=False))
+    table = jnp.asarray(np.stack([np.cos(angles), np.sin(angles)], axis=1), jnp.float32)
+    return table[positions]
+
+
+def rope(x: Float[Array, "B R N heads F"], turn: Rotation) -> Float[Array, "B R N heads F"]:
     """Rotates the first half of each head against the second."""
-    half = x.shape[-1] // 2
-    angles = positions[..., None, None] * ROPE_BASE ** (-jnp.arange(half) / half)
-    sin, cos, first, second = jnp.sin(angles), jnp.cos(angles), x[..., :half], x[..., half:]
+    (first, second), (cos, sin) = jnp.split(x, 2, axis=-1), jnp.split(turn, 2, axis=-2)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 
 
-def project(
-    block: Weights, x: Float[Array, "B R N D"], positions: Int[Array, "B #R N"], head_size: int
-) -> tuple[Float[Array, "B R N H F"], KV]:
+def project(block: Weights, x: Float[Array, "B R N D"], turn: Rotation) -> tuple[Float[Array, "B R N H F"], KV]:
     """Queries, keys and values, with positions applied."""
-    queries, keys, values = (linear(block, name, x).reshape(*x.shape[:-1], -1, head_size) for name in "qkv")
-    return rope(queries, positions), KV(jnp.moveaxis(rope(keys, positions), 3, 1), jnp.moveaxis(values, 3, 1))
+    queries, keys, values = (linear(block, name, x).reshape(*x.shape[:-1], -1, 2 * turn.shape[-1]) for name in "qkv")
+    return rope(queries, turn), KV(jnp.moveaxis(rope(keys, turn), 3, 1), jnp.moveaxis(values, 3, 1))
 
 
 def attend(
@@ -79,7 +83,8 @@ def attend(
 ) -> Float[Array, "B R N H*F"]:
     """One softmax over a row's own keys and the keys that all rows share.
 
-    Rows, tokens and query heads fold into one matmul against the shared keys, which are never copied.
+    Rows, tokens and query heads fold into one matmul against the shared keys, which are never copied. A masked
+    shared key must repeat a live one, which lets the largest score be found without a pass to apply the mask.
     """
     b, r, n, h, f = queries.shape
     k = own.keys.shape[1]
@@ -89,12 +94,13 @@ def attend(
         mask = None if shared_mask is None else shared_mask[:, None, None, None, None]
         parts.append((shared, mask, folded.reshape(b, k, -1, f)))
 
-    logits = []
+    logits, peaks = [], []
     for kv, mask, rows in parts:
         scores = matmul(rows, kv.keys.mT).reshape(*folded.shape[:-1], -1)
         # An added mask, unlike a selected one, costs nothing in the backward pass.
         logits.append(scores if mask is None else scores + jnp.where(mask, 0.0, MASKED))
-    peak = jax.lax.stop_gradient(jnp.stack([scores.max(-1, keepdims=True) for scores in logits]).max(0))
+        peaks.append((scores if kv is shared else logits[-1]).max(-1, keepdims=True))
+    peak = jax.lax.stop_gradient(functools.reduce(jnp.maximum, peaks))
     total, mixed = jnp.zeros(()), jnp.zeros(())
     for (kv, _, rows), scores in zip(parts, logits, strict=True):
         shares = jnp.exp(scores - peak)

@@ -87,17 +87,18 @@ def score_chunk(
     weights: Weights,
     prefix: trunk.Prefix,
     chunk: Chunk,
-    tokens: Int[Array, "B G T"],
+    tokens: Int[np.ndarray | Array, "B G T"],
     temperature: float,
     remat: bool = False,
 ) -> Float[Array, "B G T"]:
     """Log-probs of the completion tokens that this chunk predicts, and zero for the others."""
-    slots = jnp.arange(chunk.tokens.shape[-1])
-    ancestors = (slots <= slots[:, None]) & (slots[:, None] < chunk.ends[:, :, None])
-    states, _ = trunk.run_text(config, weights, prefix, chunk.tokens, chunk.depths, ancestors, remat=remat)
+    fed, depths, ends, nodes = map(jnp.asarray, chunk)
+    slots = jnp.arange(fed.shape[-1])
+    ancestors = (slots <= slots[:, None]) & (slots[:, None] < ends[:, :, None])
+    states, _ = trunk.run_text(weights, prefix, fed, depths, ancestors, remat=remat)
     logits = trunk.logits(weights, states.reshape(len(states), -1, config.width)) / temperature
     picked = jax.vmap(lambda x, nodes, ids: x[nodes, ids] - jax.nn.logsumexp(x, axis=-1)[nodes])
-    return jnp.where(chunk.nodes >= 0, picked(logits, jnp.maximum(chunk.nodes, 0), tokens), 0.0)
+    return jnp.where(nodes >= 0, picked(logits, jnp.maximum(nodes, 0), tokens), 0.0)
 
 
 def score(

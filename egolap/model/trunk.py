@@ -4,18 +4,20 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from egolap.config.model import TrunkConfig
-from egolap.model.layers import KV, Weights, attend, gated_mlp, linear, matmul, project, rms, scope
+from egolap.model.layers import KV, Rotation, Weights, attend, gated_mlp, linear, project, rms, rotation, scope
+from egolap.model.products import matmul
 
 
 class Inputs(NamedTuple):
     """An observation as the trunk takes it. `mask` is false for absent cameras and for padding."""
 
-    features: Float[Array, "B I D"]
-    prompt: Int[Array, "B L"]
-    mask: Bool[Array, "B P"]
+    features: Shaped[np.ndarray | Array, "B I D"]
+    prompt: Int[np.ndarray | Array, "B L"]
+    mask: Bool[np.ndarray | Array, "B P"]
 
 
 def join(
@@ -29,9 +31,10 @@ class Prefix(NamedTuple):
     layers: tuple[KV, ...]
     mask: Bool[Array, "B P"]
 
-    def positions(self, offsets: Int[Array, "#B #R N"]) -> Int[Array, "B #R N"]:
+    def rotation(self, offsets: Int[Array, "#B #R N"], limit: int) -> Rotation:
         """Text and action tokens both count on from the prefix; masked tokens take up no position."""
-        return self.mask.sum(-1)[:, None, None] + offsets
+        positions = self.mask.sum(-1)[:, None, None] + offsets
+        return rotation(positions, self.mask.shape[1] + limit, self.layers[0].keys.shape[-1])
 
 
 class Cache(NamedTuple):
@@ -43,18 +46,20 @@ class Cache(NamedTuple):
 
 def encode_prefix(config: TrunkConfig, weights: Weights, inputs: Inputs, remat: bool = False) -> Prefix:
     """Nothing reads the last layer's output, so the compiler keeps only that layer's keys and values."""
-    x = jnp.concatenate([inputs.features, _embed(weights, inputs.prompt)], axis=1)[:, None]
-    positions = (jnp.cumsum(inputs.mask, axis=-1) - 1)[:, None]
-    block = jax.checkpoint(_block, static_argnums=0) if remat else _block
+    features, prompt, mask = map(jnp.asarray, inputs)
+    x = jnp.concatenate([features, _embed(weights, prompt)], axis=1)[:, None]
+    turn = rotation(jnp.cumsum(mask, axis=-1)[:, None] - 1, mask.shape[1], config.head_size)
+    block = jax.checkpoint(_block) if remat else _block
     layers = []
     for layer in range(config.layers):
-        x, own = block(config.head_size, scope(weights, f"trunk.{layer}"), x, positions, inputs.mask[:, None, None])
-        layers.append(KV(own.keys[:, :, 0], own.values[:, :, 0]))
-    return Prefix(tuple(layers), inputs.mask)
+        x, own = block(scope(weights, f"trunk.{layer}"), x, turn, mask[:, None, None])
+        keys = own.keys[:, :, 0]
+        live = jnp.take_along_axis(keys, mask.argmax(-1)[:, None, None, None], axis=2)
+        layers.append(KV(jnp.where(mask[:, None, :, None], keys, live), own.values[:, :, 0]))  # see `attend`
+    return Prefix(tuple(layers), mask)
 
 
 def run_text(
-    config: TrunkConfig,
     weights: Weights,
     prefix: Prefix,
     tokens: Int[Array, "B R N"],
@@ -67,14 +72,12 @@ def run_text(
 
     A token sees the whole prefix, and what `mask` allows of its own row (or of the cache, if there is one).
     """
-    x, positions = _embed(weights, tokens), prefix.positions(offsets)
-    block = jax.checkpoint(_block, static_argnums=0) if remat else _block
+    x, turn = _embed(weights, tokens), prefix.rotation(offsets, limit=mask.shape[-1])
+    block = jax.checkpoint(_block) if remat else _block
     layers = []
     for layer, shared in enumerate(prefix.layers):
         past = None if cache is None else (cache.layers[layer], cache.slot)
-        x, own = block(
-            config.head_size, scope(weights, f"trunk.{layer}"), x, positions, mask, shared, prefix.mask, past
-        )
+        x, own = block(scope(weights, f"trunk.{layer}"), x, turn, mask, shared, prefix.mask, past)
         layers.append(own)
     return _norm(weights["trunk.norm"], x), tuple(layers)
 
@@ -96,16 +99,15 @@ def _norm(scale: Float[Array, " D"], x: Float[Array, "*shape D"]) -> Float[Array
 
 
 def _block(
-    head_size: int,
     block: Weights,
     x: Float[Array, "B R N D"],
-    positions: Int[Array, "B #R N"],
+    turn: Rotation,
     mask: Bool[Array, "#B #R #N M"],
     shared: KV | None = None,
     shared_mask: Bool[Array, "B P"] | None = None,
     past: tuple[KV, Int[Array, ""]] | None = None,
 ) -> tuple[Float[Array, "B R N D"], KV]:
-    queries, own = project(block, _norm(block["attention_norm"], x), positions, head_size)
+    queries, own = project(block, _norm(block["attention_norm"], x), turn)
     if past is not None:
         own = jax.tree.map(lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, past[1], 3), past[0], own)
     x += linear(block, "o", attend(queries, own, mask, shared, shared_mask))

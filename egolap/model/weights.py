@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
 
 from egolap.config.model import ACTION_SIZE, ModelConfig, TrunkConfig, VisionConfig
 
@@ -52,14 +51,16 @@ def initialise(tensors: Mapping[str, Tensor], seed: int) -> HostWeights:
     return {name: mean + std * rng.standard_normal(shape, np.float32) for name, (shape, std, mean) in tensors.items()}
 
 
-def order_numbers(table: Float[np.ndarray, "V D"], numbers: Mapping[int, int], seed: int) -> None:
-    """Start the embeddings of number tokens on a smooth curve.
-
-    A trunk trained from scratch then need not learn from little data that 41 lies between 40 and 42.
-    """
-    rng, width = np.random.default_rng(seed), table.shape[1]
+def from_scratch(config: ModelConfig, numbers: Mapping[int, int], seed: int) -> HostWeights:
+    """Initial weights for a trunk that has little data to learn from. `numbers` maps token ids to their values."""
+    weights, rng, width = initialise(layout(config), seed), np.random.default_rng([seed, 1]), config.trunk.width
+    # Numbers lie on a smooth curve about a centre of their own, so 41 is between 40 and 42, and none is near a word.
     angles = 2 * np.pi * np.array(list(numbers.values()))[:, None] / np.geomspace(12, 1024, width)
-    table[list(numbers)] = table.std() * 2**0.5 * np.cos(angles + rng.uniform(0, 2 * np.pi, width))
+    curve = 2**0.5 * np.cos(angles + rng.uniform(0, 2 * np.pi, width))
+    weights["trunk.embedding"][list(numbers)] = (curve + 0.7 * rng.standard_normal(width)) * width**-0.5
+    # With equal gains, a head that is the embedding table starts out sure that each token repeats itself.
+    weights["trunk.norm"][:] = rng.choice([-1.5, 1.5], width) - 1
+    return weights
 
 
 def _linear(name: str, rows: int, columns: int, bias: bool = False, gain: float = 1.0) -> dict[str, Tensor]:

@@ -22,7 +22,7 @@ import psutil
 from egolap import process, wire
 from egolap.config.jobs import ClusterConfig, RoleConfig
 from egolap.errors import JobError, UserError
-from egolap.orchestrator.workers import Site, Worker, WorkerLostError, collect
+from egolap.orchestrator.workers import Holder, Site, Worker, WorkerLostError, collect
 
 LOOPBACK = "127.0.0.1"
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
@@ -36,7 +36,7 @@ def connect(config: ClusterConfig) -> Iterator["RaySite"]:
         yield RaySite()
         return
     with contextlib.ExitStack() as stack:
-        environment, options = QUIET, {"address": config.address}
+        environment, options = QUIET, dict[str, Any](address=config.address)
         if not config.address:
             home = stack.enter_context(tempfile.TemporaryDirectory(prefix="egolap-", dir=_short_temp()))
             environment, options = private_environment(Path(home)), _private_options(home)
@@ -185,8 +185,8 @@ class RayWorker(Worker):
         return future
 
 
-class Host:
-    """The Ray actor. It holds one role object."""
+class Host(Holder):
+    """The Ray actor."""
 
     def __init__(self, name: str, environment: dict[str, str]) -> None:
         self._name = name
@@ -206,10 +206,7 @@ class Host:
     def run(self, name: str, *packed: bytes) -> bytes:
         method = pkgutil.resolve_name(name)
         args = [wire.unpack(kind, arg) for kind, arg in zip(_annotations(method), packed, strict=False)]
-        if isinstance(method, type):
-            self._role = method(*args)
-            return wire.pack(None)
-        return wire.pack(method(self._role, *args))
+        return wire.pack(self.invoke(method, args))
 
 
 @functools.cache
@@ -222,4 +219,4 @@ def _host_class() -> Any:
 @functools.cache
 def _annotations(method: Any) -> list[Any]:
     """The types of the parameters, then of the result."""
-    return list(typing.get_type_hints(method.__init__ if isinstance(method, type) else method).values())
+    return list(typing.get_type_hints(vars(method)["__init__"] if isinstance(method, type) else method).values())

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -57,8 +57,8 @@ def placed(config: GrpoConfig) -> Iterator[tuple[Site, GrpoConfig]]:
 
 
 class GrpoJob(Job):
-    LEARNER: Any = Learner
-    SAMPLER: Any = Sampler
+    LEARNER: ClassVar[Any] = Learner
+    SAMPLER: ClassVar[Any] = Sampler
     SHOWN = ("cost", "invalid_rate", "kl")
     config: GrpoConfig
 

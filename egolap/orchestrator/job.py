@@ -19,10 +19,10 @@ from egolap.config.jobs import JobConfig
 from egolap.errors import JobError, StoppedError
 from egolap.orchestrator.setup import OpenRun
 from egolap.orchestrator.workers import Site, Worker, WorkerLostError, collect
+from egolap.rollouts import Seat
 from egolap.runs import status
 from egolap.runs.folder import Row
 from egolap.runs.tracking import Tracker
-from egolap.training.mesh import Seat
 
 MAX_SKIPPED = 5  # steps in a row with a non-finite update
 REPORT_SECONDS = 30  # between lines of progress, where there is no terminal for a bar

@@ -9,6 +9,7 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from egolap import process
 from egolap.config.jobs import RoleConfig
 from egolap.errors import JobError
 
@@ -60,6 +61,17 @@ def collect(workers: Sequence[Worker], calls: Sequence[Future[Any]], seconds: fl
     return [call.result() for call in calls]
 
 
+class Holder:
+    """The worker's own end: one role object."""
+
+    def invoke(self, method: Callable[..., Any], args: Sequence[Any]) -> Any:
+        with process.releasing_memory():
+            if not isinstance(method, type):
+                return method(self._role, *args)
+            self._role: Any = method(*args)
+            return None
+
+
 class Site:
     """Where workers run. This one is the calling process."""
 
@@ -76,7 +88,7 @@ class Site:
 class LocalWorker(Worker):
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._role: Any = None
+        self._holder = Holder()
         self._thread: threading.Thread | None = None
 
     def submit(self, method: Callable[..., Any], *args: Any) -> Future[Any]:
@@ -84,9 +96,7 @@ class LocalWorker(Worker):
 
         def run() -> None:
             try:
-                if isinstance(method, type):
-                    self._role = method(*args)
-                future.set_result(None if isinstance(method, type) else method(self._role, *args))
+                future.set_result(self._holder.invoke(method, args))
             except BaseException as error:
                 future.set_exception(error)
 
@@ -102,4 +112,4 @@ class LocalWorker(Worker):
     def kill(self) -> None:
         if self._thread:
             self._thread.join(LEAVE_SECONDS)
-        self._role = None
+        self._holder = Holder()

@@ -17,8 +17,9 @@ from egolap.model import weights
 from egolap.model.layers import Weights, scope
 from egolap.pretrain import loss
 from egolap.pretrain.examples import Examples, make_examples
+from egolap.rollouts import Seat
 from egolap.training import mesh, optimizer
-from egolap.training.mesh import Mesh, Seat
+from egolap.training.mesh import Mesh
 
 UNCHANGED = AugmentationConfig(crop=1, rotation_deg=0, colour=0, wrist_dropout=0)
 
@@ -43,8 +44,7 @@ class Pretrainer:
         if source := resume or start:
             self._average = store.load(files.path(source) / manifest.WEIGHTS, place=self._mesh.sharding)
         else:
-            initial = weights.initialise(weights.layout(card.model), config.seed)
-            weights.order_numbers(initial["trunk.embedding"], self._encoder.codec.numbers(), config.seed)
+            initial = weights.from_scratch(card.model, self._encoder.codec.numbers(), config.seed)
             self._average = self._mesh.place(initial)
         saved = store.load(files.path(resume) / manifest.STATE, place=self._mesh.sharding) if resume else {}
         current = scope(saved, "current") or jax.device_put(self._average, may_alias=False)

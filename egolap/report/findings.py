@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -30,7 +31,7 @@ def ends(items: Sequence) -> tuple[Sequence, Sequence]:
 
 def recent(rows: Sequence[Row], key: str) -> float:
     values = column(ends(rows)[1], key)
-    return float(np.mean(values)) if values else float("nan")
+    return fmean(values) if values else float("nan")
 
 
 def of_grpo(config: GrpoConfig, rows: Sequence[Row], spans: Sequence[Span]) -> Iterator[Finding]:
@@ -39,10 +40,10 @@ def of_grpo(config: GrpoConfig, rows: Sequence[Row], spans: Sequence[Span]) -> I
             "Held-out sampled cost", held[0], held[-1], "Lower `optimizer.learning_rate`, or raise `loss.kl_weight`."
         )
     elif len(rows) > 1:
-        early, late = (-np.mean(column(part, "reward")) for part in ends(rows))
+        early, late = (-fmean(column(part, "reward")) for part in ends(rows))
         yield _trend("Training cost", early, late, "Set `validation.every` to see past the noise of single batches.")
     if (invalid := recent(rows, "invalid_rate")) > 0.01:
-        reasons = sum((span.reasons for span in ends(spans)[1]), collections.Counter())
+        reasons = sum((span.reasons for span in ends(spans)[1]), collections.Counter[str]())
         reason = max(reasons, key=reasons.__getitem__, default="unknown")
         advice = "Raise `sampling.max_tokens`." if reason == "unfinished" else "Pre-train for longer."
         yield Finding("problem", f"{invalid:.1%} of recent completions are invalid, most often: {reason}.", advice)
@@ -72,7 +73,7 @@ def of_grpo(config: GrpoConfig, rows: Sequence[Row], spans: Sequence[Span]) -> I
 def of_pretraining(rows: Sequence[Row]) -> Iterator[Finding]:
     for key, name in (("text_loss", "text loss"), ("flow_loss", "flow loss")):
         if len(rows) > 1 and all(parts := [column(part, key) for part in ends(rows)]):
-            yield _trend(f"Training {name}", *map(np.mean, parts), "Lower `optimizer.learning_rate`.")
+            yield _trend(f"Training {name}", fmean(parts[0]), fmean(parts[1]), "Lower `optimizer.learning_rate`.")
         if (held := column(rows, f"heldout_{key}")) and held[-1] > 1.05 * min(held):
             fact = f"Held-out {name} is {held[-1] / min(held) - 1:.0%} above its best: the model is overfitting."
             yield Finding("problem", fact, "Add data, raise `augmentation.state_noise`, or stop earlier.")

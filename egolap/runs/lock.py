@@ -53,7 +53,7 @@ def _file_lock(run: epath.Path) -> Iterator[Callable[[], None]]:
 
 @contextlib.contextmanager
 def _lease(run: epath.Path) -> Iterator[Callable[[], None]]:
-    """Object stores have no locks. The holder keeps changing a file, and a newcomer watches it, so no clocks must agree."""
+    """Object stores have no locks. The holder keeps changing a file and a newcomer watches it, so clocks may differ."""
     file, owner, stop = run / LOCK, uuid.uuid4().hex, threading.Event()
 
     def read() -> str:

@@ -66,7 +66,7 @@ class Tracker:
                 settings=wandb.Settings(console="off", quiet=True, disable_git=True, x_disable_meta=True),
             )
             # Online, the server knows how far it got. Offline, only we do.
-            sent = int(marker.read_text()) if client.offline and marker.exists() else client.starting_step - 1
+            sent = int(marker.read_text()) if client.offline and marker.exists() else client.step - 1
             for row in itertools.chain(self._run.rows()[:done], iter(self._rows.get, None)):
                 if row["step"] > sent:
                     client.log(row | self._samples(wandb, row["step"]), step=(sent := row["step"]), commit=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 import jax
@@ -13,18 +12,11 @@ from jax.sharding import NamedSharding
 from egolap import wire
 from egolap.config.jobs import RoleConfig
 from egolap.errors import UserError
+from egolap.rollouts import Seat
 
 AXES = ("data", "fsdp")
 SMALLEST_SPLIT = 4096  # elements; smaller tensors are replicated
 Tree = TypeVar("Tree")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Seat:
-    """A learner process's place among its peers."""
-
-    rank: int = 0
-    coordinator: str = ""
 
 
 def reserve_cpu_devices(count: int) -> None:

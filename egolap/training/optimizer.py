@@ -1,7 +1,7 @@
 """Clipped AdamW over float32 master weights, sharded like them."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +41,7 @@ def step(config: OptimizerConfig, state: State, gradients: Weights) -> tuple[Sta
     return optax.tree.where(finite, State(weights, adam), state), metrics
 
 
-def cast(weights: Weights, precision: str) -> Weights:
+def cast(weights: dict[str, Any], precision: str) -> dict[str, Any]:
     return {name: weight.astype(precision) for name, weight in weights.items()}
 
 
