@@ -1,7 +1,5 @@
 # `ray up ops/cluster.yaml`: GPU machines that you already have. See README.md beside this file.
 cluster_name: egolap
-min_workers: 2
-max_workers: 2
 
 provider:
   type: local

@@ -1,8 +1,9 @@
+import runpy
 import subprocess
 import sys
 
 import pytest
-from commands import egolap
+from commands import TESTS, egolap
 
 from egolap.config import loading
 from egolap.config.jobs import GrpoConfig, PretrainConfig
@@ -67,3 +68,8 @@ def test_help_score_and_status_import_nothing_heavy():
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "egolap.runs.status" in modules
     assert not {"jax", "ray", "mujoco", "torch"} & set(modules)
+
+
+def test_the_configuration_page_is_current():
+    page = runpy.run_path(TESTS.parent / "docs/configuration.py")
+    assert page["PAGE"].read_text(encoding="utf-8") == page["render"](), "run python docs/configuration.py"

@@ -36,7 +36,7 @@ def family(job):
 
 
 def assert_gone(processes):
-    wait_for(lambda: not any(alive(process.pid) for process in processes), seconds=60)
+    wait_for(lambda: not any(alive(process.pid) for process in processes), seconds=20)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_a_frozen_actor_costs_at_most_one_deadline(job, unbroken, tmp_path, acto
 
 
 def test_with_no_room_for_an_actor_the_job_ends_with_a_message(job):
-    result = egolap(*job, "sampler.resources.unicorn=1", "cluster.start_seconds=25", "cluster.restarts=0", status=1)
+    result = egolap(*job, "sampler.resources.unicorn=1", "cluster.start_seconds=20", "cluster.restarts=0", status=1)
     assert "no actor is able to work" in result.stderr and "unicorn" in result.stderr
 
 
@@ -183,3 +183,20 @@ def test_grpo_survives_twenty_sigkills(job, tmp_path, staleness):
     here(*command, "--out", tmp_path / "unbroken", "fleet.actors=0")
     kill_at_random(command, tmp_path / "run", 70, 20, ROLES, seed=staleness)
     assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
+
+
+@long
+def test_memory_stays_flat_over_500_steps(grpo, tmp_path):
+    driver = launch(
+        *grpo, "--out", tmp_path, "steps=520", "fleet.staleness=1", "checkpoint.every=20", "checkpoint.keep=1"
+    )
+
+    def memory_at(step):
+        """The raylet maps the object store, so its share shows how much of the store has been used."""
+        wait_for(lambda: time.sleep(0.2) or len(rows(tmp_path)) >= step, driver)
+        return {each.pid: each.memory_info().rss / 2**20 for each in [psutil.Process(driver.pid), *family(driver)]}
+
+    early, late = memory_at(100), memory_at(500)
+    finish(driver)
+    print(f"all processes: {sum(early.values()):.0f} MiB at step 100, {sum(late.values()):.0f} MiB at step 500")
+    assert max(late[pid] - early[pid] for pid in early.keys() & late.keys()) < 30

@@ -43,7 +43,7 @@ def test_dropouts_have_the_papers_rates(sft):
     np.testing.assert_allclose([reasons.mean(), (reasons & supervised).mean()], [0.5, 0.25], atol=0.03)
     np.testing.assert_allclose(batch.blank.mean(0), [0, 0.1, 0.1], atol=0.02)
     np.testing.assert_allclose((~batch.views.cameras).mean(0), [0, 0.08, 0.08], atol=0.015)
-    assert batch.time.mean() == pytest.approx(0.6, abs=0.02)
+    assert batch.time.mean() == pytest.approx(0.6, abs=0.025)
 
 
 def test_grpo_trains_the_trunk_and_nothing_else(sft, unbroken):

@@ -1,6 +1,9 @@
 """Arrays to and from Orbax. Saves run in the background, and no device layout is needed to restore."""
 
 import contextlib
+import errno
+import os
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -57,6 +60,7 @@ class Saver:
         with self._explained(folder):
             if jax.process_index() == 0:
                 folder.rmtree(missing_ok=True)  # what a killed save left
+                _check_room(self._run, sum(array.nbytes for array in (*weights.values(), *state.values())))
                 folder.mkdir(parents=True)
             if jax.process_count() > 1:
                 multihost_utils.sync_global_devices(f"save {step}")
@@ -100,3 +104,9 @@ class Saver:
             raise JobError(
                 f"cannot write {folder}: {reason}; earlier checkpoints are whole, so resume later"
             ) from error
+
+
+def _check_room(run: epath.Path, size: int) -> None:
+    """Better to know first than to fill the disk with half a checkpoint."""
+    if files.is_local(run) and run.exists() and shutil.disk_usage(run).free < size:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

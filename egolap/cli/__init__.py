@@ -14,6 +14,8 @@ def main() -> None:
     log = logging.getLogger("egolap")
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
+    for name in ("absl", "asyncio"):  # Orbax logs a failed write once for each array, and then raises it
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     from egolap.cli.commands import app
 
     try:

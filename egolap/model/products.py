@@ -15,6 +15,7 @@ def _forward(x: Array, y: Array) -> tuple[Array, tuple[Array, Array]]:
     return matmul(x, y), (x, y)
 
 
+@jax.jit  # so that each shape is traced once
 def _backward(operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
     x, y = operands
     cotangent = cotangent.astype(x.dtype)

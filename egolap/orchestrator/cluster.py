@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
 from egolap import process, wire
 from egolap.config.jobs import ClusterConfig, RoleConfig
 from egolap.errors import JobError, UserError
+from egolap.orchestrator import janitor
 from egolap.orchestrator.workers import Holder, Site, Worker, WorkerLostError, collect
 
 LOOPBACK = "127.0.0.1"
@@ -38,7 +38,8 @@ def connect(config: ClusterConfig) -> Iterator["RaySite"]:
     with contextlib.ExitStack() as stack:
         environment, options = QUIET, dict[str, Any](address=config.address)
         if not config.address:
-            home = stack.enter_context(tempfile.TemporaryDirectory(prefix="egolap-", dir=_short_temp()))
+            home = tempfile.mkdtemp(prefix="egolap-", dir=_short_temp())
+            started = stack.enter_context(janitor.watching(home))
             environment, options = private_environment(Path(home)), _private_options(home)
         real_home = {"HOME": str(Path.home())}
         stack.enter_context(_environment(process.environment() | environment))
@@ -46,8 +47,7 @@ def connect(config: ClusterConfig) -> Iterator["RaySite"]:
             import ray
         except ImportError:
             raise UserError("Ray is not installed; install it, or set fleet.actors=0") from None
-        before = set(psutil.Process().children())
-        stack.callback(_shut_down, before)
+        stack.callback(ray.shutdown)
         try:
             ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
         except (ConnectionError, ValueError, RuntimeError) as error:
@@ -55,7 +55,9 @@ def connect(config: ClusterConfig) -> Iterator["RaySite"]:
             if config.address:
                 raise UserError(f"cluster.address: cannot attach to {config.address}: {reason}") from error
             raise JobError(f"Ray did not start: {reason}; fleet.actors=0 runs without it") from error
-        os.environ.update(real_home)
+        if not config.address:
+            started()
+            os.environ.update(real_home)
         yield RaySite({} if config.address else real_home)
 
 
@@ -69,7 +71,7 @@ def private_environment(home: Path) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, what makes Ray keep to 127.0.0.1 on Linux too
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "RAY_enable_worker_prestart": "0",
+        "RAY_enable_worker_prestart": "0",  # idle workers, which only slow the start
         "RAY_prestart_worker_first_driver": "0",
     }
 
@@ -81,18 +83,6 @@ def _private_options(home: str) -> dict[str, Any]:
 def _short_temp() -> str:
     """Ray puts sockets in its folder, and a socket's path may have only about a hundred bytes."""
     return min(tempfile.gettempdir(), "/tmp", key=len)
-
-
-def _shut_down(before: set[psutil.Process]) -> None:
-    import ray
-
-    ours = [child for child in psutil.Process().children() if child not in before]
-    with contextlib.suppress(psutil.Error):
-        ours += [descendant for child in ours for descendant in child.children(recursive=True)]
-    ray.shutdown()
-    for straggler in ours:  # such as a stopped actor, which cannot notice that its node has gone
-        with contextlib.suppress(psutil.Error):
-            straggler.kill()
 
 
 @contextlib.contextmanager

@@ -42,8 +42,6 @@ def open_run(
     config: PretrainConfig | GrpoConfig, out: files.PathLike, init: files.PathLike | None, fork: files.PathLike | None
 ) -> Iterator[OpenRun]:
     run = RunFolder(out)
-    if config.data:
-        config = config.model_copy(update={"data": str(files.path(config.data))})
     run.check_usable()
     if run.exists():
         run.check_resumable(config)
@@ -52,8 +50,7 @@ def open_run(
     if isinstance(config, GrpoConfig) and config.rewards.function:
         load_function(config.rewards.function)
     tracking.check_available(config.wandb)
-    if not config.data and not (config.simulated_episodes and files.is_local(out)):
-        raise UserError("no data was given; pass --data DIR, made by `egolap data prepare`")
+    config = config.model_copy(update={"data": _data(config, run, parent[1] if parent else start)})
     ready = _inputs(config, run, start, parent) if config.data else None
 
     run.path.mkdir(parents=True, exist_ok=True)
@@ -98,6 +95,21 @@ def _start(config: JobConfig, earlier: RunFolder | None, init: files.PathLike | 
     if start and start.weights_digest != digest:
         raise UserError(f"{earlier.start} is not what the run began with; put the original back")
     return start
+
+
+def _data(config: JobConfig, run: RunFolder, source: Checkpoint | None) -> str:
+    """The set that was given; or else the one that this run had, or its source's. Empty means simulate one."""
+    if config.data:
+        if not files.is_local(config.data):
+            raise UserError(f"data: {config.data} must be on a local or mounted file system; copy or mount it")
+        return str(files.path(config.data))
+    if run.exists():
+        return run.info().settings.data
+    if config.simulated_episodes and files.is_local(run.path):
+        return ""
+    if origin := source and RunFolder.holding(source.folder):
+        return origin.dataset(origin.info().settings)
+    raise UserError("no data was given; pass --data DIR, made by `egolap data prepare`")
 
 
 def _inputs(

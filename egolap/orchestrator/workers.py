@@ -15,7 +15,7 @@ from egolap.errors import JobError
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-LEAVE_SECONDS = 10
+LEAVE_SECONDS = 5
 
 
 class WorkerLostError(JobError):
