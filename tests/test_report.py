@@ -66,7 +66,7 @@ def test_summaries_equal_duckdbs_and_pandas_reads_the_files(unbroken):
     for span, row, expected in zip(spans, run.rows(), table.query("t", query).fetchall(), strict=True):
         quantiles, invalid, left, translation, residue = expected
         assert span.quantiles == pytest.approx(quantiles)
-        assert (span.reasons.total(), span.histogram.sum(), row["invalid_rate"]) == (
+        assert (span.reasons.total(), span.histograms[0, :-1].sum(), row["invalid_rate"]) == (
             invalid,
             32 - invalid,
             invalid / 32,
@@ -100,6 +100,9 @@ def test_the_page_works_offline_and_text_stays_text(grpo, marked_up, visit, tmp_
     assert page.evaluate("[...document.querySelectorAll('#images img')].map(i => i.naturalWidth)") == [48] * 3
     rewards = [float(text) for text in page.locator("#completions td:nth-child(3)").all_inner_texts()]
     assert len(rewards) == 8 and rewards == sorted(rewards, reverse=True)
+    page.fill("input[type=range]", "1")
+    first, chosen = page.evaluate("document.querySelectorAll('.chart')[1].data.map(trace => trace.y)")
+    assert chosen == first and chosen[-1] == pytest.approx(rows(tmp_path)[0]["invalid_rate"], abs=1e-4)
     assert page.locator("#motions .js-plotly-plot").count() == 2
     assert not trouble
     with pytest.raises(UserError, match="not an egolap page"):

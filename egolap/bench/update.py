@@ -2,7 +2,6 @@
 
 import resource
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Iterable
@@ -26,7 +25,7 @@ SAMPLED_TOGETHER = 4  # observations; one group alone gives the decoder too few 
 
 def measure(name: str, updates: int, overrides: Iterable[str] = ()) -> dict[str, Any]:
     if name not in workloads.WORKLOADS:
-        raise UserError(f"no benchmark '{name}'; there are {', '.join(workloads.WORKLOADS)} and fleet")
+        raise UserError(f"no benchmark '{name}'; there are {', '.join(workloads.WORKLOADS)}, fleet and report")
     workload = workloads.WORKLOADS[name]
     settings: dict[str, Any] = {
         "steps": 1 + updates,
@@ -46,7 +45,7 @@ def measure(name: str, updates: int, overrides: Iterable[str] = ()) -> dict[str,
         prompt_tokens = len(card.encoder(dataset).observation(dataset.train[0]).prompt)
         grpo(config.model_copy(update={"data": str(dataset.folder)}), Path(scratch, "run"), Path(scratch, "start"))
         first, *rows = RunFolder(Path(scratch, "run")).rows()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (20 if sys.platform == "darwin" else 10)
+    peak = workloads.mebibytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
     median = {key: statistics.median(row[key] for row in rows) for key in ("seconds", "tokens", *PHASES)}
     tokens = median["tokens"] / config.observations
     flops = sum(plan.grpo_flops(workload.model, plan.Shape(workload.cameras, prompt_tokens, tokens)).values())

@@ -1,5 +1,6 @@
 """The benchmark workloads: a random checkpoint, and a set of random observations of an exact size."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,10 +49,14 @@ def arbitrary_cost(group: ParsedGroup) -> Float[np.ndarray, " G"]:
     return np.array([sum(text.encode()) % 97 for text in group.texts], float)
 
 
+def mebibytes(max_rss: int) -> int:
+    return max_rss >> (20 if sys.platform == "darwin" else 10)
+
+
 def make_set(workload: Workload, windows: int, folder: Path) -> Dataset:
     rng = np.random.default_rng(0)
     count = max(2, windows)
-    template = 1 + len(prompt.write_prompt("", "base", np.zeros(20)).split()) - 1  # with BOS; the comma joins a word
+    template = len(prompt.write_prompt("", "base", np.zeros(20)).split())  # the lone comma stands for BOS
     size = workload.model.vision.image_size
     episode = Episode(
         index=1,

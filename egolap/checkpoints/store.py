@@ -25,17 +25,15 @@ Placer = Callable[[tuple[int, ...]], jax.sharding.Sharding]
 
 def load(folder: epath.Path, prefixes: tuple[str, ...] = ("",), place: Placer | None = None) -> dict[str, Any]:
     """The arrays whose names begin with one of `prefixes`: on devices as `place` says, or else in NumPy."""
-    with ocp.PyTreeCheckpointer() as reader:
-        stored = reader.metadata(folder).item_metadata.tree
-        wanted = {
-            name: ocp.ArrayRestoreArgs(sharding=place(tuple(array.shape))) if place else ocp.RestoreArgs(np.ndarray)
-            for name, array in stored.items()
-            if name.startswith(prefixes)
-        }
-        if not wanted:
-            return {}
-        item = {name: stored[name] for name in wanted}
-        return reader.restore(folder, ocp.args.PyTreeRestore(item, restore_args=wanted, partial_restore=True))
+    # The bare handler: the manifest is the commit, and Orbax's own marks differ between file systems.
+    reader = ocp.PyTreeCheckpointHandler()
+    stored = {name: array for name, array in reader.metadata(folder).tree.items() if name.startswith(prefixes)}
+    wanted = {
+        name: ocp.ArrayRestoreArgs(sharding=place(tuple(array.shape))) if place else ocp.RestoreArgs(np.ndarray)
+        for name, array in stored.items()
+    }
+    request = ocp.args.PyTreeRestore(stored, restore_args=wanted, partial_restore=True)
+    return reader.restore(folder, args=request) if stored else {}
 
 
 class Saver:

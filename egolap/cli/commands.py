@@ -244,17 +244,18 @@ def plan(
 
 @app.command()
 def bench(
-    name: Annotated[str, Argument(help="bench-small, bench-paper, or fleet for the orchestrator's scaling.")],
+    name: Annotated[str, Argument(help="bench-small, bench-paper, fleet or report.")],
     overrides: Overrides = None,
     observations: Annotated[int | None, Option(min=1, help="Observations in one update.")] = None,
     updates: Annotated[int, Option(min=1, help="Timed updates, after one that compiles.")] = 3,
     as_json: Json = False,
 ) -> None:
-    """Time whole GRPO updates through the real training code."""
-    from egolap.bench import fleet, update
+    """Time whole GRPO updates, the orchestrator's scaling, or a large report, through the real code."""
+    from egolap.bench import fleet, report, update
 
     chosen = [*(overrides or ()), *([f"observations={observations}"] if observations else [])]
-    show(fleet.measure(updates, chosen) if name == "fleet" else update.measure(name, updates, chosen), as_json)
+    others = {"fleet": lambda: fleet.measure(updates, chosen), "report": report.measure}
+    show(others[name]() if name in others else update.measure(name, updates, chosen), as_json)
 
 
 def _settings(schema: Any, config: str, overrides: list[str] | None, data: str | None) -> Any:

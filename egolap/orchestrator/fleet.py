@@ -40,7 +40,6 @@ class Slot:
     up: bool = False
     failures: int = 0  # in a row
     restarts: int = 0
-    units: int = 0
     error: str = ""
 
 
@@ -112,12 +111,8 @@ class Fleet:
                 if self._closed:
                     return
                 self._last_up = time.monotonic() if slot.up else self._last_up
-                slot.up, slot.failures, slot.restarts, slot.error = (
-                    False,
-                    slot.failures + 1,
-                    slot.restarts + 1,
-                    str(error),
-                )
+                slot.up, slot.error = False, str(error)
+                slot.failures, slot.restarts = slot.failures + 1, slot.restarts + 1
                 log.warning("%s; replacing it", error)
                 worker.kill()
                 time.sleep(RETRY_SECONDS if slot.failures > self._config.cluster.restarts else 0)
@@ -135,7 +130,7 @@ class Fleet:
                     worker.call(deadline, self._sampler.load, task.weights.message(held))
                     held = task.weights.number
                 result = worker.call(deadline, task.method, task.work)
-                slot.failures, slot.units = 0, slot.units + 1
+                slot.failures = 0
             finally:
                 self._release(slot, task, result)
 

@@ -59,7 +59,7 @@ def placed(config: GrpoConfig) -> Iterator[tuple[Site, GrpoConfig]]:
 class GrpoJob(Job):
     LEARNER: ClassVar[Any] = Learner
     SAMPLER: ClassVar[Any] = Sampler
-    SHOWN = ("cost", "invalid_rate", "kl")
+    SHOWN = ("reward", "invalid_rate", "kl")
     config: GrpoConfig
 
     def __init__(self, config: GrpoConfig, run: OpenRun, site: Site) -> None:

@@ -13,8 +13,8 @@ from egolap.report.rollouts import Span
 from egolap.runs.folder import Row
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f7f7f")  # Okabe and Ito's palette
-INVALID = "#d55e00"
-MAX_POINTS = 400
+INVALID, FAINT = "#d55e00", "#c9ced6"
+MAX_POINTS = 120
 MAX_BARS = 12
 
 
@@ -25,6 +25,7 @@ class Chart:
     data: list[dict[str, Any]]
     layout: dict[str, Any] = field(default_factory=dict)
     wide: bool = False
+    by_step: list[list[float]] = field(default_factory=list)  # what a slider puts in the last trace
 
 
 def label(text: str, length: int = 60) -> str:
@@ -79,30 +80,15 @@ def reward_bands(spans: Sequence[Span]) -> Chart:
 
 
 def reward_histogram(spans: Sequence[Span]) -> Chart:
-    edges = rollouts.COST_EDGES
-    used = 1 + max((np.flatnonzero(span.histogram).max(initial=0) for span in spans), default=0)
-    names = [*(f"≥{edge:.3g}" if edge < 1000 else f"≥{edge:.0f}" for edge in edges[:used]), "invalid"]
-    shares = [(np.append(span.histogram[:used], span.reasons.total()) / span.count).round(5).tolist() for span in spans]
-    start = {"name": "first", "x": names, "y": shares[0], "type": "bar", "marker": {"color": "#c9ced6"}}
-    chosen = start | {"name": "chosen", "y": shares[-1], "marker": {"color": [COLOURS[0]] * used + [INVALID]}}
-    steps = [
-        {
-            "label": str(s.last) if s.first == s.last else f"{s.first}–{s.last}",
-            "method": "restyle",
-            "args": [{"y": [y]}, [1]],
-        }
-        for s, y in zip(spans, shares, strict=True)
-    ]
-    slider = {"active": len(steps) - 1, "steps": steps, "pad": {"t": 48}, "currentvalue": {"prefix": "step "}}
-    layout = axes("cost", tickformat=".0%", range=[0, 1.05 * np.max(shares)])
-    layout["sliders"] = [slider | {"ticklen": 0, "minorticklen": 0}]
-    return Chart(
-        "Cost distribution",
-        "At the step that you choose, beside the first. Bins grow by √2.",
-        [start, chosen],
-        layout,
-        True,
-    )
+    names = [*(f"<{edge:g}" for edge in rollouts.COST_EDGES[1:-1]), "more", "invalid"]
+    counts = np.concatenate([span.histograms for span in spans])
+    shares = (counts / counts.sum(1, keepdims=True)).round(4)
+    start = {"name": "first step", "x": names, "y": shares[0].tolist(), "type": "bar", "marker": {"color": FAINT}}
+    colours = [COLOURS[0]] * (len(names) - 1) + [INVALID]
+    chosen = start | {"name": "chosen step", "y": shares[-1].tolist(), "marker": {"color": colours}}
+    layout = axes("cost", tickformat=".0%", range=[0, 1.05 * shares.max()])
+    note = "Share of one step's completions."
+    return Chart("Cost distribution", note, [start, chosen], layout, wide=True, by_step=shares.tolist())
 
 
 def cost_by_arm(spans: Sequence[Span]) -> Chart:
@@ -118,11 +104,16 @@ def cost_by(title: str, spans: Sequence[Span], column: str) -> Chart:
     data = [
         {"name": when, "type": "bar", "orientation": "h", "marker": {"color": colour}}
         | {"y": list(range(len(names))), "x": [costs[name][0] if name in costs else None for name in names]}
-        for when, costs, colour in (("last fifth", late, COLOURS[0]), ("first fifth", early, "#c9ced6"))
+        for when, costs, colour in (("last fifth", late, COLOURS[0]), ("first fifth", early, FAINT))
     ]
     layout = axes(
         "cost", tickvals=list(range(len(names))), ticktext=[label(name, 32) for name in names], showgrid=False
     )
+    layout["yaxis"] |= {
+        "range": [min(-0.5, len(names) / 2 - 2), max(len(names) - 0.5, len(names) / 2 + 1)],
+        "ticklabelstandoff": 6,
+        "zeroline": False,
+    }
     layout["hovermode"] = "closest"
     return Chart(
         title, f"Mean over valid completions; at most the {MAX_BARS} commonest.", data if names else [], layout

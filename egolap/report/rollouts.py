@@ -1,4 +1,4 @@
-"""Summaries of a run's rollouts. They are read a span of steps at a time, so memory does not grow with the run."""
+"""Summaries of a run's rollouts. They are read a span of steps at a time, never all at once."""
 
 import collections
 from collections.abc import Sequence
@@ -13,20 +13,19 @@ from jaxtyping import Float, Int
 
 from egolap.runs.records import read_step
 
-MAX_SPANS = 200
+MAX_SPANS = 50
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
-COST_EDGES = np.concatenate([[0], 2.0 ** np.arange(-2, 10.5, 0.5), [np.inf]])
+COST_EDGES = np.concatenate([[0], 2.0 ** np.arange(-1, 10), [np.inf]])
 COLUMNS = ("step", "dataset", "instruction", "valid", "invalid_reason", "reward", "arm_costs")
 MAX_KEPT_NAMES = 200  # the commonest tasks of each span; a set may have a new instruction for every episode
 
 
 @dataclass(frozen=True, kw_only=True)
 class Span:
-    first: int
     last: int
     count: int
     quantiles: list[float] | None  # of the rewards of valid completions
-    histogram: Int[np.ndarray, " bins"]
+    histograms: Int[np.ndarray, "steps bins"]  # of cost, for each step; the last bin counts invalid completions
     reasons: collections.Counter[str]
     arms: Float[np.ndarray, " A"]
     by: dict[str, dict[str, tuple[float, int]]]  # column, then value, to summed cost and count of valid completions
@@ -34,12 +33,12 @@ class Span:
 
 def summarise(files: Sequence[epath.Path]) -> list[Span]:
     size = max(1, -(-len(files) // MAX_SPANS))
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(3) as pool:
         return list(pool.map(_span, (files[first : first + size] for first in range(0, len(files), size))))
 
 
 def _span(files: Sequence[epath.Path]) -> Span:
-    table = pa.concat_tables(read_step(file, COLUMNS) for file in files)
+    table = pa.concat_tables(steps := [read_step(file, COLUMNS) for file in files])
     valid = table.filter(table["valid"])
     rewards = valid["reward"].to_numpy()
     reasons = {
@@ -47,15 +46,19 @@ def _span(files: Sequence[epath.Path]) -> Span:
     }
     arms = pc.list_flatten(valid["arm_costs"]).to_numpy()
     return Span(
-        first=table["step"][0].as_py(),
         last=table["step"][-1].as_py(),
         count=len(table),
         quantiles=np.quantile(rewards, QUANTILES).tolist() if len(valid) else None,
-        histogram=np.histogram(np.maximum(-rewards, 0), COST_EDGES)[0],
+        histograms=np.stack([_histogram(step) for step in steps]),
         reasons=collections.Counter(reasons),
         arms=arms.reshape(len(valid), -1).mean(0) if len(valid) else np.zeros(0),
         by={column: _costs_by(valid, column) for column in ("instruction", "dataset")},
     )
+
+
+def _histogram(step: pa.Table) -> Int[np.ndarray, " bins"]:
+    valid = step["valid"].to_numpy()
+    return np.append(np.histogram(np.maximum(-step["reward"].to_numpy()[valid], 0), COST_EDGES)[0], (~valid).sum())
 
 
 def _costs_by(valid: pa.Table, column: str) -> dict[str, tuple[float, int]]:

@@ -19,7 +19,7 @@ SILENT_BEATS = 10  # after which a lease counts as abandoned
 
 def hold(run: epath.Path) -> contextlib.AbstractContextManager[Callable[[], None]]:
     """Gives a function that raises if the folder is no longer this job's."""
-    return _file_lock(run) if files.is_local(run) else _lease(run)
+    return _file_lock(run) if files.is_local(run) else lease(run)
 
 
 def is_held(run: epath.Path) -> bool:
@@ -52,7 +52,7 @@ def _file_lock(run: epath.Path) -> Iterator[Callable[[], None]]:
 
 
 @contextlib.contextmanager
-def _lease(run: epath.Path) -> Iterator[Callable[[], None]]:
+def lease(run: epath.Path) -> Iterator[Callable[[], None]]:
     """Object stores have no locks. The holder keeps changing a file and a newcomer watches it, so clocks may differ."""
     file, owner, stop = run / LOCK, uuid.uuid4().hex, threading.Event()
 

@@ -12,9 +12,9 @@ function plotArm(element, group, arm) {
   VIEWS.forEach(([x, y, xTitle, yTitle], view) => {
     const id = view ? "2" : "", on = { xaxis: `x${id}`, yaxis: `y${id}`, showlegend: !view };
     const values = (column) => valid.map((each) => each.motion[7 * arm + column]);
-    const marker = { size: 9, opacity: 0.75, color: valid.map((each) => each.advantage), cmin: -1.5, cmax: 1.5,
+    const marker = { size: 9, opacity: 0.75, color: valid.map((each) => -each.rank),
                      colorscale: [[0, "#d55e00"], [0.5, "#c9ced6"], [1, "#0072b2"]] };
-    data.push({ ...on, name: "blue: advantaged", mode: "markers", x: values(x), y: values(y), marker,
+    data.push({ ...on, name: "completions, blue for the better", mode: "markers", x: values(x), y: values(y), marker,
                 text: valid.map((each) => `#${each.rank}`), hoverinfo: "text+x+y" });
     data.push({ ...on, name: group.motion.length > 1 ? `${["left", "right"][arm]} target` : "target",
                 x: [0, target[x]], y: [0, target[y]], line: { color: "#1c2430", width: 1 },

@@ -18,4 +18,11 @@ function draw(element, data, layout) {
   });
 }
 
-document.querySelectorAll(".chart").forEach((element, i) => draw(element, CHARTS[i].data, CHARTS[i].layout));
+document.querySelectorAll(".chart").forEach((element, i) => {
+  const { data, layout, by_step } = CHARTS[i];
+  draw(element, data, layout);
+  element.parentNode.querySelector("input")?.addEventListener("input", ({ target }) => {
+    element.parentNode.querySelector("output").textContent = target.value;
+    Plotly.restyle(element, { y: [by_step[target.value - 1]] }, [data.length - 1]);
+  });
+});

@@ -1,0 +1,79 @@
+"""`egolap bench report`: the report of a run with ten million rollouts, and the cost of logging them."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from egolap.bench import workloads
+from egolap.config.jobs import GrpoConfig, RewardConfig
+from egolap.config.model import Conventions
+from egolap.data.dataset import Dataset
+from egolap.language import grammar
+from egolap.rewards.scoring import Scorer, TextGroup
+from egolap.rollouts import Group, Samples, Target
+from egolap.runs import records
+from egolap.runs.folder import RunFolder, RunInfo
+
+ROLLOUTS = 10_000_000
+DISTINCT_STEPS = 8  # the run repeats these, since making rollouts is not what is measured
+PHASES = ("seconds", "wait_seconds", "reward_seconds", "learn_seconds")
+
+
+def measure() -> dict[str, Any]:
+    rng, config = np.random.default_rng(0), GrpoConfig()
+    size = config.observations * config.sampling.group_size
+    with tempfile.TemporaryDirectory(prefix="egolap-bench-") as scratch:
+        dataset = workloads.make_set(workloads.WORKLOADS["bench-small"], config.observations, Path(scratch, "set"))
+        config = config.model_copy(update={"data": str(dataset.folder), "steps": -(-ROLLOUTS // size)})
+        run = RunFolder(scratch)
+        run.write_info(RunInfo(command="grpo", config=config.model_dump(), data_digest=dataset.digest))
+        made, logging = [], []
+        for scored in (_random_step(config, dataset, rng) for _ in range(DISTINCT_STEPS)):
+            start = time.perf_counter()
+            records.write_rollouts(run, scored)
+            row = records.summarise(scored)
+            logging.append(time.perf_counter() - start)
+            made.append((records.read_step(records.step_file(run, 1)), row | dict.fromkeys(PHASES, 1.0)))
+        for step in range(1, config.steps + 1):
+            table, row = made[step % DISTINCT_STEPS]
+            table = table.set_column(0, "step", pa.array(np.full(size, step, np.int32)))
+            records.write_table(records.step_file(run, step), table)
+            run.append({"step": step} | row)
+
+        start = time.perf_counter()
+        command = [sys.executable, "-m", "egolap", "report", scratch]
+        _, _, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+        return {
+            "rollouts": config.steps * size,
+            "report_seconds": time.perf_counter() - start,
+            "report_peak_rss_mib": workloads.mebibytes(usage.ru_maxrss),
+            "report_megabytes": Path(scratch, "report.html").stat().st_size / 1e6,
+            "logging_seconds_per_observation": statistics.median(logging) / config.observations,
+        }
+
+
+def _random_step(config: GrpoConfig, dataset: Dataset, rng: np.random.Generator) -> records.ScoredStep:
+    shape, grippers = (config.sampling.group_size, workloads.COMPLETION_TOKENS), [None, None]
+    texts, groups = [], []
+    for _ in range(config.observations):
+        motions = rng.normal(0, 8, (2, 7)) + rng.normal(0, 2, (1 + shape[0], 2, 7))
+        target, *said = (grammar.write(motion, grippers, Conventions()) for motion in motions)
+        said = [text if rng.random() > 0.02 else text[:-3] for text in said]
+        texts.append(TextGroup(target=Target(action=target, grippers=list(grippers)), texts=said, actions=said))
+        tokens, logprobs = rng.integers(3, 300, shape, np.int32), -rng.random(shape, np.float32)
+        samples = Samples(tokens=tokens, lengths=(tokens > 0).sum(1), finished=tokens[:, 0] > 0)
+        groups.append(
+            Group(samples=samples, features=logprobs, prompt=[], sampler_logprobs=logprobs, reference_logprobs=logprobs)
+        )
+    return records.ScoredStep(
+        step=1, version=0, dataset=dataset.info.name, windows=[dataset.train[i] for i in range(config.observations)],
+        targets=[text.target for text in texts], groups=groups, scores=Scorer(RewardConfig()).score(texts),
+    )  # fmt: skip
