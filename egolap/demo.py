@@ -15,17 +15,17 @@ from egolap.runs.folder import RunFolder
 log = logging.getLogger(__name__)
 
 
-def run_demo(out: Path, preset: str = "demo") -> dict[str, Any]:
+def run_demo(out: Path) -> dict[str, Any]:
     """Running it again resumes it."""
     supervised, tuned = out / "sft", out / "rl"
     log.info("1/3 simulating demonstrations and pre-training, in %s", supervised)
-    settings = load(PretrainConfig, preset)
+    settings = load(PretrainConfig, "demo")
     pretrain(settings, supervised)
     log.info("2/3 GRPO on local Ray, in %s", tuned)
     data = RunFolder(supervised).dataset(settings)
-    grpo(load(GrpoConfig, preset).model_copy(update={"data": data}), tuned, supervised)
+    grpo(load(GrpoConfig, "demo").model_copy(update={"data": data}), tuned, supervised)
     log.info("3/3 evaluating on held-out episodes")
     results = {"before": evaluate(supervised), "after": evaluate(tuned)}
-    keys = ("sampled_cost", "greedy_cost", "invalid_rate", "flow_loss")
+    keys = ("sampled_cost", "valid_sampled_cost", "greedy_cost", "invalid_rate", "flow_loss")
     costs = {key: {when: result[key] for when, result in results.items()} for key in keys}
     return costs | {"report": report(tuned)["report"]}

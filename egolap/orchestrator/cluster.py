@@ -11,6 +11,7 @@ import socket
 import sys
 import tempfile
 import typing
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
@@ -49,7 +50,9 @@ def connect(config: ClusterConfig) -> Iterator["RaySite"]:
             raise UserError("Ray is not installed; install it, or set fleet.actors=0") from None
         stack.callback(ray.shutdown)
         try:
-            ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", r"os\.fork\(\) was called")  # each fork goes straight to exec
+                ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
         except (ConnectionError, ValueError, RuntimeError) as error:
             reason = str(error).strip().splitlines()[0]
             if config.address:
