@@ -69,7 +69,7 @@ def plan_grpo(config: GrpoConfig, model: ModelConfig, shape: Shape, sampler_spee
     flops = grpo_flops(model, shape._replace(text_tokens=group * shape.text_tokens))
     flops["learn"] *= config.update.passes
 
-    prefix, limit = _prefix_tokens(model, shape), config.sampling.max_tokens
+    prefix, limit = _prefix_tokens(model, shape), config.sampling.limit
     chunk = max(limit, config.update.chunk_tokens)
     logits = 2 * 4 * chunk * model.trunk.vocabulary
     activations = config.update.batch * (_trunk_bytes(config, model, prefix + chunk, prefix) + logits)

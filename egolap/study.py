@@ -43,7 +43,7 @@ def study(
             stem = "reasoning" if reasons else "plain"
             start, run = folder / f"sft-{stem}", folder / f"rl-{stem}-{mode}"
             pretrain(supervised.model_copy(update=shared | ({} if reasons else {"reasoning_context": 0.0})), start)
-            grpo(rl.model_copy(update=shared | {"sampling": _sampling(rl, mode, start, dataset)}), run, start)
+            grpo(rl.model_copy(update=shared | {"sampling": rl.sampling.model_copy(update={"mode": mode})}), run, start)
             arms[name].append(RunFolder(run))
         log.info("seed %d: %s", seed, CONTROL)
         start, baseline = folder / "sft-reasoning", arms[next(iter(ARMS))][-1]
@@ -61,14 +61,6 @@ def _dataset(config: PretrainConfig, simulated: files.PathLike) -> Dataset:
     from egolap.sim.demonstrations import simulate  # only this needs MuJoCo
 
     return simulate(config.simulated_episodes, simulated)
-
-
-def _sampling(config: GrpoConfig, mode: str, start: files.PathLike, dataset: Dataset) -> Any:
-    """Reasoning gets room for the longest rationale on top of the action's, so that the limit favours no arm."""
-    codec = manifest.find(start).card.encoder(dataset).codec
-    rationales = {dataset.train[position].rationale for position in dataset.train.spread(SAMPLED_WINDOWS)}
-    extra = max(len(codec.target("", text)[0]) for text in rationales) if mode == "reasoning" else 0
-    return config.sampling.model_copy(update={"mode": mode, "max_tokens": config.sampling.max_tokens + extra})
 
 
 def _control(config: PretrainConfig, baseline: RunFolder, dataset: Dataset) -> PretrainConfig:

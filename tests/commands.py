@@ -54,7 +54,7 @@ def outcome(run):
 
 
 def snapshot(folder):
-    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and file.name != ".lock"}
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file() and file.name != ".egolap-lock"}
 
 
 def wait_for(condition, job=None, seconds=300):

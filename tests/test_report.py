@@ -60,7 +60,7 @@ def test_summaries_equal_duckdbs_and_pandas_reads_the_files(unbroken):
     table = duckdb.read_parquet(f"{run.rollouts}/*.parquet")
     query = """
         SELECT quantile_cont(reward, [0.05, 0.25, 0.5, 0.75, 0.95]) FILTER (valid), count(*) FILTER (NOT valid),
-               avg(arm_costs[1]), avg(translation_cost), avg(translation_cost + rotation_cost + gripper_cost + reward)
+               avg(least(arm_costs[1], 1001)) FILTER (valid), avg(translation_cost), avg(translation_cost + rotation_cost + gripper_cost + reward)
         FROM t GROUP BY step ORDER BY step"""
     spans = rollouts.summarise(run.rollout_files())
     for span, row, expected in zip(spans, run.rows(), table.query("t", query).fetchall(), strict=True):
@@ -74,7 +74,7 @@ def test_summaries_equal_duckdbs_and_pandas_reads_the_files(unbroken):
         assert (span.arms[0], row["translation_cost"], 0) == pytest.approx((left, translation, residue))
     frame = pd.read_parquet(run.rollouts).query("valid")
     by_task = {name: cost for name, (cost, _) in rollouts.mean_costs(spans, "instruction").items()}
-    assert by_task == pytest.approx((-frame.groupby("instruction").reward.mean()).to_dict())
+    assert by_task == pytest.approx((-frame.reward).clip(upper=1001).groupby(frame.instruction).mean().to_dict())
 
 
 def test_findings_follow_the_data():

@@ -138,6 +138,14 @@ def test_inputs_that_do_not_fit_are_refused_before_anything_is_written(grpo, tmp
         here(*grpo, "--out", tmp_path / "run", "fleet.actors=0", "learner.device=gpu")
 
 
+def test_pretraining_goes_on_from_a_checkpoint_that_fits(sft, tmp_path):
+    job = ["pretrain", "smoke", "--init", sft, "--data", sft / "data", "--out", tmp_path, "steps=1"]
+    with pytest.raises(UserError, match=r"model\.trunk\.width is 32, not 64"):
+        here(*job, "model.trunk.width=64")
+    here(*job)
+    assert rows(tmp_path)[0]["text_loss"] < 0.3 * rows(sft)[0]["text_loss"]
+
+
 def test_a_damaged_checkpoint_is_set_aside_and_the_run_is_made_whole(grpo, unbroken, tmp_path, caplog):
     run = shutil.copytree(unbroken(), tmp_path / "moved")
     largest = max(snapshot(run / "checkpoints/step-000006/weights").items(), key=lambda item: len(item[1]))

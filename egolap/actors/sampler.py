@@ -60,7 +60,7 @@ class Sampler:
         self._policy = self._reference | self._mesh.place(self._held.tensors)
 
     def sample(self, work: Work) -> list[Group]:
-        shape = (self._config.sampling.group_size, self._config.sampling.max_tokens)
+        shape = (self._config.sampling.group_size, self._config.sampling.limit)
         generators = [loader.generator(self._config.seed, Stream.SAMPLING, work.step, i) for i in work.indices]
         uniforms = np.stack([rng.random(shape, np.float32) for rng in generators])
         inputs, _, drawn = self._draw(work, uniforms)
@@ -82,7 +82,7 @@ class Sampler:
     def probe(self, probe: Probe) -> list[ProbeResult]:
         generators = [loader.generator(PROBE_SEED, Stream.PROBING, 0, index) for index in probe.indices]
         noise, time = zip(*(expert.draw_flow(rng) for rng in generators), strict=True)
-        shape = (1 + probe.samples, self._config.sampling.max_tokens)
+        shape = (1 + probe.samples, self._config.sampling.limit)
         uniforms = np.stack([rng.random(shape, np.float32) for rng in generators])
         uniforms[:, 0] = decoding.GREEDY
         _, prefix, drawn = self._draw(probe, uniforms)

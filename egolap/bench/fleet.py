@@ -19,6 +19,7 @@ SETTINGS = {
     "precision": "float32",
     "fleet": {"actors": 32, "staleness": 1},
     "sampling": {"max_tokens": workloads.COMPLETION_TOKENS, "ignore_eos": True},
+    "rewards": workloads.REWARDS,
     "validation": {"every": 0},
 }
 WARM_UP = 2  # steps, by which the queue is in its steady state

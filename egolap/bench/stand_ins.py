@@ -15,7 +15,7 @@ WEIGHTS = 1 << 18
 
 class TimedSampler:
     def __init__(self, config: GrpoConfig, start: str) -> None:
-        self._shape = config.sampling.group_size, config.sampling.max_tokens
+        self._shape = config.sampling.group_size, config.sampling.limit
         self._held: sync.Version | None = None
 
     def load(self, update: WeightUpdate) -> None:

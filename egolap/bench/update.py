@@ -33,7 +33,7 @@ def measure(name: str, updates: int, overrides: Iterable[str] = ()) -> dict[str,
         "precision": workload.precision,
         "fleet": {"actors": 0},
         "sampling": {"max_tokens": workloads.COMPLETION_TOKENS, "ignore_eos": True},
-        "rewards": {"function": "egolap.bench.workloads:arbitrary_cost", "replace": True},
+        "rewards": workloads.REWARDS,
     }
     config = GrpoConfig.parse(loading.override(settings, overrides), name)
     batch = min(SAMPLED_TOGETHER, config.observations // max(1, config.fleet.actors)) or 1

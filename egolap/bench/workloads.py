@@ -9,7 +9,7 @@ import tokenizers
 from jaxtyping import Float
 
 from egolap import wire
-from egolap.checkpoints import manifest, store
+from egolap.checkpoints import manifest
 from egolap.checkpoints.manifest import Card
 from egolap.config.jobs import CheckpointConfig
 from egolap.config.model import Conventions, ExpertConfig, ModelConfig, TrunkConfig, VisionConfig
@@ -23,6 +23,7 @@ from egolap.rewards.scoring import ParsedGroup
 
 PROMPT_TOKENS = 62
 COMPLETION_TOKENS = 48
+REWARDS = {"function": f"{__name__}:arbitrary_cost", "replace": True}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +73,8 @@ def make_set(workload: Workload, windows: int, folder: Path) -> Dataset:
 
 def make_checkpoint(workload: Workload, dataset: Dataset, folder: Path) -> Card:
     """With one token for each word, most of them numbers."""
+    from egolap.checkpoints import store  # the reward service imports this module, and must not wait for JAX
+
     words = [*tokens.SPECIAL, "<unk>", *map(str, range(workload.model.trunk.vocabulary - 4))]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()

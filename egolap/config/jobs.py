@@ -171,11 +171,17 @@ class SamplingConfig(Settings):
     group_size: Annotated[int, Field(ge=2, le=4096)] = 64
     temperature: PositiveFloat = 1.0
     max_tokens: Annotated[int, Field(ge=1, le=4096)] = 128
-    """A completion without EOS by then is invalid."""
+    """Room for the action. A completion without EOS by the limit is invalid."""
+    reasoning_tokens: Annotated[int, Field(ge=1, le=4096)] = 128
+    """Further room in reasoning mode."""
     ignore_eos: bool = False
-    """Always draw `max_tokens` tokens. For benchmarks: no such completion is valid."""
+    """Always draw to the limit. For benchmarks: no such completion is valid."""
     batch: PositiveInt = 1
     """Observations for each sampler device in one unit of work."""
+
+    @property
+    def limit(self) -> int:
+        return self.max_tokens + (self.reasoning_tokens if self.mode == "reasoning" else 0)
 
 
 class RewardConfig(Settings):

@@ -105,10 +105,9 @@ def _measure(
     encoder = checkpoint.card.encoder(dataset)
     if not (positions := dataset.heldout.spread(observations or len(dataset.heldout))):
         raise UserError(f"{data} has no held-out second of motion; prepare it with a smaller holdout_every")
-    mode = mode or (trained.sampling.mode if isinstance(trained, GrpoConfig) else "action")
-    sampling = SamplingConfig.parse({"mode": mode, "batch": BATCH}, "--mode")
-    if isinstance(trained, GrpoConfig) and mode == trained.sampling.mode:
-        sampling = sampling.model_copy(update={"max_tokens": max(sampling.max_tokens, trained.sampling.max_tokens)})
+    own = trained.sampling if isinstance(trained, GrpoConfig) else SamplingConfig()
+    room = {key: max(getattr(own, key), getattr(SamplingConfig(), key)) for key in ("max_tokens", "reasoning_tokens")}
+    sampling = SamplingConfig.parse({"mode": (mode := mode or own.mode), "batch": BATCH} | room, "--mode")
     sampler = Sampler(GrpoConfig(sampling=sampling, precision=trained.precision), str(checkpoint.folder))
     service = RewardService(RewardConfig(), checkpoint.card.tokenizer, checkpoint.card.conventions, mode == "reasoning")
     results, scores = [], []

@@ -107,6 +107,10 @@ class GrpoJob(Job):
         finally:
             row = summary.result()  # also if the learner is lost, so that no late write follows the rewind
         marks.append(time.monotonic())
+        if step == 1 and row["invalid_rate"] == 1 and not self.config.rewards.replace:
+            log.warning(
+                "no completion is valid, so nothing is learnt; was the model pre-trained for this sampling.mode?"
+            )
         self._versions.publish(update)
         self._request(step + 1 + self.config.fleet.staleness)
         seconds = dict(zip(("wait_seconds", "reward_seconds", "learn_seconds"), np.diff(marks).tolist(), strict=True))

@@ -8,8 +8,9 @@ from typing import Any
 from egolap import files
 from egolap.checkpoints import manifest
 from egolap.checkpoints.manifest import Card, Checkpoint
-from egolap.config.jobs import GrpoConfig, JobConfig, PretrainConfig
+from egolap.config.jobs import GrpoConfig, JobConfig, PretrainConfig, SamplingConfig
 from egolap.data.dataset import Dataset
+from egolap.data.loader import Encoder
 from egolap.errors import UserError
 from egolap.pretrain import card as cards
 from egolap.rewards.scoring import load_function
@@ -122,17 +123,18 @@ def _inputs(
     dataset.verify()
     source = parent[1] if parent else start
     if isinstance(config, PretrainConfig):
-        card = cards.extended(source.card, dataset) if source else cards.from_scratch(config, dataset)
-    else:
-        assert source is not None
-        card = source.card
-    encoder = card.encoder(dataset)
-    if isinstance(config, GrpoConfig) and not config.sampling.ignore_eos:
-        windows = (dataset.train[position] for position in dataset.train.spread(256))
-        longest = max(sum(encoder.codec.target(encoder.target(window).action)[1]) for window in windows)
-        if longest > config.sampling.max_tokens:
-            raise UserError(f"sampling.max_tokens is too small: actions in this set take {longest} tokens; raise it")
-    return dataset, card
+        return dataset, cards.continued(config, source.card, dataset) if source else cards.from_scratch(config, dataset)
+    assert source is not None
+    _check_room(config.sampling, source.card.encoder(dataset), dataset)
+    return dataset, source.card
+
+
+def _check_room(sampling: SamplingConfig, encoder: Encoder, dataset: Dataset) -> None:
+    """A right answer must be able to be valid."""
+    windows = [dataset.train[position] for position in dataset.train.spread(256)]
+    longest = max(sum(encoder.codec.target(encoder.target(window).action)[1]) for window in windows)
+    if longest > sampling.max_tokens and not sampling.ignore_eos:
+        raise UserError(f"sampling.max_tokens is too small: actions in this set take {longest} tokens; raise it")
 
 
 def _simulate(config: JobConfig, run: RunFolder) -> RunFolder:

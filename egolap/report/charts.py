@@ -16,6 +16,7 @@ COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7
 INVALID, FAINT = "#d55e00", "#c9ced6"
 MAX_POINTS = 120
 MAX_BARS = 12
+CAPPED = "Mean over valid completions, each capped at 1001."
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,9 @@ def axes(x: str = "step", **y: Any) -> dict[str, Any]:
 
 
 def line(name: str, x: Sequence[float], y: Sequence[float], **style: Any) -> dict[str, Any]:
-    """Neighbours are averaged where there are more points than a chart can show."""
+    """Where there are more points than a chart can show, neighbours give their median."""
     parts = np.array_split(np.array([x, y], float), max(1, min(len(x), MAX_POINTS)), axis=1)
-    xs, ys = np.array([part.mean(1) for part in parts]).T.tolist() if len(x) else ([], [])
+    xs, ys = np.array([np.median(part, axis=1) for part in parts]).T.tolist() if len(x) else ([], [])
     return {"name": label(name, 120), "x": xs, "y": ys, "mode": "lines" if len(x) > 20 else "lines+markers"} | style
 
 
@@ -95,7 +96,7 @@ def cost_by_arm(spans: Sequence[Span]) -> Chart:
     known = [span for span in spans if len(span.arms) == 2]
     steps = [span.last for span in known]
     data = [line(name, steps, [span.arms[arm] for span in known]) for arm, name in enumerate(("left", "right"))]
-    return Chart("Cost by arm", "Mean over valid completions.", data if known else [], axes(rangemode="tozero"))
+    return Chart("Cost by arm", CAPPED, data if known else [], axes(rangemode="tozero"))
 
 
 def cost_by(title: str, spans: Sequence[Span], column: str) -> Chart:
@@ -115,9 +116,7 @@ def cost_by(title: str, spans: Sequence[Span], column: str) -> Chart:
         "zeroline": False,
     }
     layout["hovermode"] = "closest"
-    return Chart(
-        title, f"Mean over valid completions; at most the {MAX_BARS} commonest.", data if names else [], layout
-    )
+    return Chart(title, f"{CAPPED} At most the {MAX_BARS} commonest.", data if names else [], layout)
 
 
 def invalid_reasons(spans: Sequence[Span]) -> Chart:

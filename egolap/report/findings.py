@@ -45,7 +45,8 @@ def of_grpo(config: GrpoConfig, rows: Sequence[Row], spans: Sequence[Span]) -> I
     if (invalid := recent(rows, "invalid_rate")) > 0.01:
         reasons = sum((span.reasons for span in ends(spans)[1]), collections.Counter[str]())
         reason = max(reasons, key=reasons.__getitem__, default="unknown")
-        advice = "Raise `sampling.max_tokens`." if reason == "unfinished" else "Pre-train for longer."
+        room = "reasoning_tokens" if config.sampling.mode == "reasoning" else "max_tokens"
+        advice = f"Raise `sampling.{room}`." if reason == "unfinished" else "Pre-train for longer."
         yield Finding("problem", f"{invalid:.1%} of recent completions are invalid, most often: {reason}.", advice)
     if (flattened := recent(rows, "flattened_groups")) > 0.1:
         fact = f"{flattened:.0%} of recent groups are flattened by an invalid completion."

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from etils import epath
 from jaxtyping import Float, Int
 
+from egolap.rewards.equations import INVALID_COST
 from egolap.runs.records import read_step
 
 MAX_SPANS = 50
@@ -44,7 +45,9 @@ def _span(files: Sequence[epath.Path]) -> Span:
     reasons = {
         each["values"]: each["counts"] for each in pc.value_counts(table["invalid_reason"].drop_null()).to_pylist()
     }
-    arms = pc.list_flatten(valid["arm_costs"]).to_numpy()
+    # Costs are unbounded, and one "move up 9000 cm" would otherwise decide a mean.
+    arms = np.minimum(pc.list_flatten(valid["arm_costs"]).to_numpy(), INVALID_COST)
+    valid = valid.append_column("cost", pa.array(np.minimum(-rewards, INVALID_COST)))
     return Span(
         last=table["step"][-1].as_py(),
         count=len(table),
@@ -62,9 +65,9 @@ def _histogram(step: pa.Table) -> Int[np.ndarray, " bins"]:
 
 
 def _costs_by(valid: pa.Table, column: str) -> dict[str, tuple[float, int]]:
-    sums = valid.group_by(column, use_threads=False).aggregate([("reward", "sum"), ("reward", "count")])
-    rows = sums.sort_by([("reward_count", "descending")]).slice(0, MAX_KEPT_NAMES).to_pylist()
-    return {row[column]: (-row["reward_sum"], row["reward_count"]) for row in rows}
+    sums = valid.group_by(column, use_threads=False).aggregate([("cost", "sum"), ("cost", "count")])
+    rows = sums.sort_by([("cost_count", "descending")]).slice(0, MAX_KEPT_NAMES).to_pylist()
+    return {row[column]: (row["cost_sum"], row["cost_count"]) for row in rows}
 
 
 def mean_costs(spans: Sequence[Span], column: str) -> dict[str, tuple[float, int]]:

@@ -12,7 +12,7 @@ from etils import epath
 from egolap import files
 from egolap.errors import JobError, UserError
 
-LOCK = ".lock"
+LOCK = ".egolap-lock"
 BEAT_SECONDS = 2.0
 SILENT_BEATS = 10  # after which a lease counts as abandoned
 

@@ -1,5 +1,6 @@
 """`egolap status`: where a run stands. It reads only, and needs no JAX."""
 
+import contextlib
 import json
 import statistics
 from typing import Any
@@ -20,8 +21,8 @@ def write_processes(run: RunFolder, processes: list[dict[str, Any]]) -> None:
 def status(location: files.PathLike) -> dict[str, Any]:
     run = RunFolder(location)
     info, rows, running = run.info(), run.rows(), lock.is_held(run.path)
-    steps, step, saved = info.settings.steps, rows[-1]["step"] if rows else 0, manifest.saved_steps(run.path)
-    newest = manifest.Checkpoint.open(manifest.step_folder(run.path, saved[-1])) if saved else None
+    steps, step = info.settings.steps, rows[-1]["step"] if rows else 0
+    newest = _newest(run) or _newest(run)  # a running job may remove a checkpoint just as it is read
     finished = newest is not None and newest.step >= steps
     pace = statistics.median(row["seconds"] for row in rows[-RECENT_STEPS:]) if rows else None
     listed = running and (run.path / PROCESSES).exists()
@@ -36,3 +37,10 @@ def status(location: files.PathLike) -> dict[str, Any]:
         "seconds_left": pace and round(pace * max(0, steps - step), 1),
         "processes": json.loads((run.path / PROCESSES).read_bytes()) if listed else [],
     }
+
+
+def _newest(run: RunFolder) -> manifest.Checkpoint | None:
+    for step in reversed(manifest.saved_steps(run.path)):
+        with contextlib.suppress(manifest.DamagedError):
+            return manifest.Checkpoint.open(manifest.step_folder(run.path, step))
+    return None
