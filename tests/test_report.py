@@ -60,7 +60,8 @@ def test_summaries_equal_duckdbs_and_pandas_reads_the_files(unbroken):
     table = duckdb.read_parquet(f"{run.rollouts}/*.parquet")
     query = """
         SELECT quantile_cont(reward, [0.05, 0.25, 0.5, 0.75, 0.95]) FILTER (valid), count(*) FILTER (NOT valid),
-               avg(least(arm_costs[1], 1001)) FILTER (valid), avg(translation_cost), avg(translation_cost + rotation_cost + gripper_cost + reward)
+               avg(least(arm_costs[1], 1001)) FILTER (valid), avg(translation_cost),
+               avg(translation_cost + rotation_cost + gripper_cost + reward)
         FROM t GROUP BY step ORDER BY step"""
     spans = rollouts.summarise(run.rollout_files())
     for span, row, expected in zip(spans, run.rows(), table.query("t", query).fetchall(), strict=True):

@@ -1,5 +1,6 @@
 """Whole jobs: what they train, what they record, and what they refuse."""
 
+import io
 import shutil
 
 import ml_dtypes
@@ -8,13 +9,16 @@ import pytest
 from commands import here, outcome, rows, snapshot
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from recording import write_recording
 
 from egolap import wire
 from egolap.checkpoints import manifest, store
 from egolap.config.jobs import PretrainConfig, RewardConfig
 from egolap.data.dataset import Dataset
+from egolap.data.episode import CAMERAS
 from egolap.errors import JobError, UserError
+from egolap.policy import Policy
 from egolap.pretrain.examples import make_examples
 from egolap.rewards.lines import Line, score_lines
 from egolap.rollouts import WeightUpdate
@@ -32,6 +36,18 @@ def test_pretraining_learns_text_and_actions(sft):
     assert log[-1]["heldout_text_loss"] < 0.3 * log[0]["text_loss"]
     assert log[-1]["heldout_flow_loss"] < 0.5 * log[0]["flow_loss"]
     assert here("status", sft)["weights_digest"] == wire.digest(weights_of(sft))
+
+
+def test_the_policys_chunks_are_in_physical_units(sft):
+    policy, train, errors, truths = Policy(sft), Dataset(sft / "data").train, [], []
+    for window in (train[position] for position in train.spread(20)):
+        images = {name: np.asarray(Image.open(io.BytesIO(x))) for name, x in zip(CAMERAS, window.images, strict=True)}
+        errors.append(policy.infer(window.instruction, images, window.state) - window.actions)
+        truths.append(window.actions)
+    assert np.abs(errors).mean() < 0.5 * np.abs(truths).mean()
+    assert np.abs(errors)[..., :3].mean() < 0.05
+    with pytest.raises(UserError, match="ten finite numbers for each arm of: two-arm"):
+        policy.infer("", images, window.state[:10])
 
 
 def test_dropouts_have_the_papers_rates(sft):

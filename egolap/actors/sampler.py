@@ -30,8 +30,7 @@ def generate(
     views: loader.Views,
     uniforms: Float[Array, "B G T"],
 ) -> tuple[trunk.Inputs, trunk.Prefix, decoding.Completions]:
-    pixels, cameras, prompt, live = map(jnp.asarray, views)
-    inputs = trunk.join(vision.encode_images(model.vision, weights, pixels.astype(jnp.float32)), cameras, prompt, live)
+    inputs = vision.observe(model.vision, weights, *views)
     prefix = trunk.encode_prefix(model.trunk, weights, inputs)
     stop = -1 if sampling.ignore_eos else EOS
     drawn = decoding.decode(model.trunk, weights, prefix, jnp.array(marker), uniforms, sampling.temperature, stop)

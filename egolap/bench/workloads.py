@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from egolap import wire
 from egolap.checkpoints import manifest
-from egolap.checkpoints.manifest import Card
+from egolap.checkpoints.manifest import Card, Embodiment
 from egolap.config.jobs import CheckpointConfig
 from egolap.config.model import Conventions, ExpertConfig, ModelConfig, TrunkConfig, VisionConfig
 from egolap.data.dataset import Dataset
@@ -78,8 +78,8 @@ def make_checkpoint(workload: Workload, dataset: Dataset, folder: Path) -> Card:
     words = [*tokens.SPECIAL, "<unk>", *map(str, range(workload.model.trunk.vocabulary - 4))]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    statistics = {dataset.info.category: dataset.info.statistics}
-    card = Card(model=workload.model, conventions=Conventions(), statistics=statistics, tokenizer=tokenizer.to_str())
+    robots = Embodiment.of(dataset)
+    card = Card(model=workload.model, conventions=Conventions(), embodiments=robots, tokenizer=tokenizer.to_str())
     initial = weights.initialise(weights.layout(workload.model), 0)
     initial["trunk.embedding"] *= 0.02 / initial["trunk.embedding"].std()  # as transformers: nearly uniform samples
     saver = store.Saver(folder, CheckpointConfig(), card)

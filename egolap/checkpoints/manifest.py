@@ -15,9 +15,11 @@ from egolap import files
 from egolap.config.base import Settings
 from egolap.config.model import Conventions, ModelConfig
 from egolap.data.dataset import Dataset
+from egolap.data.episode import Camera
 from egolap.data.loader import Encoder
 from egolap.data.statistics import Statistics
 from egolap.errors import UserError
+from egolap.language.prompt import Frame
 from egolap.language.tokens import Codec
 
 FORMAT = 1
@@ -29,21 +31,36 @@ class DamagedError(UserError):
     pass
 
 
+class Embodiment(Settings):
+    """How a kind of robot was shown to the model."""
+
+    frame: Frame
+    cameras: list[Camera]
+    statistics: Statistics
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> dict[str, Self]:
+        info = dataset.info
+        return {info.category: cls(frame=info.frame, cameras=info.cameras, statistics=info.statistics)}
+
+
 class Card(Settings):
     """All that is needed, besides weights, to use a model."""
 
     model: ModelConfig
     conventions: Conventions
-    statistics: dict[str, Statistics]  # by category of robot
+    embodiments: dict[str, Embodiment]  # by category
     tokenizer: str = pydantic.Field(repr=False)
 
     def encoder(self, dataset: Dataset) -> Encoder:
-        if (category := dataset.info.category) not in self.statistics:
+        if (category := dataset.info.category) not in self.embodiments:
             raise UserError(
                 f"the checkpoint does not fit {dataset.folder}: that set is {category}, and the checkpoint knows "
-                f"only {', '.join(self.statistics)}; run `egolap pretrain --init` on this set first"
+                f"only {', '.join(self.embodiments)}; run `egolap pretrain --init` on this set first"
             )
-        return Encoder(Codec(self.tokenizer, self.conventions), self.statistics[category], dataset.info.frame)
+        return Encoder(
+            Codec(self.tokenizer, self.conventions), self.embodiments[category].statistics, dataset.info.frame
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,10 +30,10 @@ CURE = "run `egolap data prepare` again"
 
 class SetInfo(Settings):
     format: int = FORMAT
-    name: str = ""  # of the recording
+    name: str  # of the recording
     category: str  # names the statistics in a checkpoint
-    fps: float = 10
-    rationale_source: str = ""  # who wrote them
+    fps: float
+    rationale_source: str  # who wrote them
     frame: Frame
     cameras: list[Camera]
     statistics: Statistics
@@ -124,11 +124,7 @@ class Dataset:
 
     @property
     def digest(self) -> str:
-        return xxhash.xxh3_128_hexdigest(
-            self.info.model_dump_json(
-                include={"category", "frame", "cameras", "statistics", "index_digest", "format"}
-            ).encode()
-        )
+        return xxhash.xxh3_128_hexdigest(self.info.model_dump_json(exclude={"name"}).encode())
 
     def verify(self) -> None:
         """Find missing and damaged files now, not hours into a job."""

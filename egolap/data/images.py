@@ -23,9 +23,11 @@ def compress(pixels: UInt8[np.ndarray, "height width 3"], size: int) -> bytes:
     return buffer.getvalue()
 
 
-def letterbox(jpeg: bytes, size: int) -> UInt8[np.ndarray, "S S 3"]:
+def letterbox(picture: bytes | UInt8[np.ndarray, "height width 3"], size: int) -> UInt8[np.ndarray, "S S 3"]:
     """Resized with its shape kept, and padded with black. An odd pixel goes to the bottom or right."""
-    image = Image.open(io.BytesIO(jpeg), formats=["JPEG"])
+    image = (
+        Image.open(io.BytesIO(picture), formats=["JPEG"]) if isinstance(picture, bytes) else Image.fromarray(picture)
+    )
     width, height = fit(*image.size, size)
     image.draft("RGB", (width, height))  # shrinks while decoding
     canvas = Image.new("RGB", (size, size))

@@ -20,13 +20,6 @@ class Inputs(NamedTuple):
     mask: Bool[np.ndarray | Array, "B P"]
 
 
-def join(
-    features: Float[Array, "B I D"], cameras: Bool[Array, "B C"], prompt: Int[Array, "B L"], live: Bool[Array, "B L"]
-) -> Inputs:
-    mask = jnp.concatenate([cameras.repeat(features.shape[1] // cameras.shape[1], axis=1), live], axis=1)
-    return Inputs(features, prompt, mask)
-
-
 class Prefix(NamedTuple):
     layers: tuple[KV, ...]
     mask: Bool[Array, "B P"]

@@ -2,10 +2,26 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from egolap.config.model import VisionConfig
 from egolap.model.layers import KV, Weights, attend, linear, rms, scope
+from egolap.model.trunk import Inputs
+
+
+def observe(
+    config: VisionConfig,
+    weights: Weights,
+    pixels: Shaped[np.ndarray | Array, "B C S S 3"],
+    cameras: Bool[np.ndarray | Array, "B C"],
+    prompt: Int[np.ndarray | Array, "B L"],
+    prompt_mask: Bool[np.ndarray | Array, "B L"],
+    remat: bool = False,
+) -> Inputs:
+    """Observations, as the trunk takes them."""
+    features = encode_images(config, weights, jnp.asarray(pixels, jnp.float32), remat)
+    return Inputs(features, prompt, jnp.concatenate([cameras.repeat(config.patches, axis=1), prompt_mask], axis=1))
 
 
 def encode_images(

@@ -1,6 +1,6 @@
 """The tokenizer, statistics and dimensions with which pre-training begins."""
 
-from egolap.checkpoints.manifest import Card
+from egolap.checkpoints.manifest import Card, Embodiment
 from egolap.config.base import flatten
 from egolap.config.jobs import PretrainConfig
 from egolap.data.dataset import Dataset
@@ -16,16 +16,15 @@ def from_scratch(config: PretrainConfig, dataset: Dataset) -> Card:
     tokenizer = fit_tokenizer(texts, config.conventions, config.model.trunk.vocabulary)
     trunk = config.model.trunk.model_copy(update={"vocabulary": Codec(tokenizer, config.conventions).size})
     model = config.model.model_copy(update={"trunk": trunk})
-    statistics = {dataset.info.category: dataset.info.statistics}
-    return Card(model=model, conventions=config.conventions, statistics=statistics, tokenizer=tokenizer)
+    return Card(model=model, conventions=config.conventions, embodiments=Embodiment.of(dataset), tokenizer=tokenizer)
 
 
 def continued(config: PretrainConfig, card: Card, dataset: Dataset) -> Card:
     """Statistics that a model was trained with stay; a new category of robot brings its own."""
-    asked, has = flatten(config.model_dump(exclude_unset=True)), flatten(card.model_dump(exclude={"statistics"}))
+    asked, has = flatten(config.model_dump(exclude_unset=True)), flatten(card.model_dump(exclude={"embodiments"}))
     for key in sorted(asked.keys() & has.keys() - {"model.trunk.vocabulary"}):
         if asked[key] != has[key]:
             raise UserError(
                 f"the checkpoint does not fit: its {key} is {has[key]}, not {asked[key]}; change the config"
             )
-    return card.model_copy(update={"statistics": {dataset.info.category: dataset.info.statistics} | card.statistics})
+    return card.model_copy(update={"embodiments": Embodiment.of(dataset) | card.embodiments})

@@ -22,8 +22,9 @@ def sample_losses(
     batch = jax.tree.map(jnp.asarray, batch)
     pixels, cameras, prompt, live = map(jnp.asarray, batch.views)
     pixels = jax.vmap(functools.partial(augment, config.augmentation))(batch.augmentation_keys, pixels.astype(float))
-    features = vision.encode_images(model.vision, weights, pixels * ~batch.blank[..., None, None, None], remat)
-    prefix = trunk.encode_prefix(model.trunk, weights, trunk.join(features, cameras, prompt, live), remat)
+    pixels *= ~batch.blank[..., None, None, None]
+    inputs = vision.observe(model.vision, weights, pixels, cameras, prompt, live, remat)
+    prefix = trunk.encode_prefix(model.trunk, weights, inputs, remat)
     offsets = jnp.arange(batch.text.shape[1])[None, None]
     causal = offsets[..., None, :] <= offsets[..., None]
     states, _ = trunk.run_text(weights, prefix, batch.text[:, None], offsets, causal, remat=remat)
