@@ -1,17 +1,13 @@
 """Settings of the whole process. They take effect only if made before JAX starts its threads."""
 
-import contextlib
 import ctypes
 import os
 import platform
-import time
-from collections.abc import Iterator
 
 import platformdirs
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 _GLIBC = platform.libc_ver()[0] == "glibc"
-LONG_SECONDS = 3
 
 
 def environment() -> dict[str, str]:
@@ -39,10 +35,6 @@ def tune() -> None:
             ctypes.CDLL(None).mallopt(option, int(os.environ[f"MALLOC_{name}"]))
 
 
-@contextlib.contextmanager
-def releasing_memory() -> Iterator[None]:
-    """After long work, hand freed memory back. Faulting it in again is then a small part of the time."""
-    start = time.monotonic()
-    yield
-    if _GLIBC and time.monotonic() - start > LONG_SECONDS:
+def release_memory() -> None:
+    if _GLIBC:
         ctypes.CDLL(None).malloc_trim(0)

@@ -107,8 +107,10 @@ def test_a_set_is_never_overwritten_and_its_damage_is_found(prepare, tmp_path):
 
 def test_kinematics_match_the_cr5_controller(recordings):
     chain = Chain(recordings / "kinematics/dobot_cr5/cr5_robot.urdf", "Link6")
+    columns = [f"observation.state.J{joint}" for joint in range(1, 7)]
+    columns += [f"observation.cartesian_position.{axis}" for axis in ("X", "Y", "Z", "Rx", "Ry", "Rz")]
     files = sorted(recordings.glob("cr5_fk_check/*.parquet"))
-    logged = np.concatenate([pq.read_table(file)["observation.state"].to_pylist() for file in files])
+    logged = np.concatenate([np.column_stack(pq.read_table(file, columns=columns).columns) for file in files])
     position, rotation = chain.pose(logged[:, :6])
     error = Rotation.from_matrix(rotation).inv() * Rotation.from_euler("xyz", logged[:, 9:12], degrees=True)
     assert np.degrees(error.magnitude()).max() < 0.5

@@ -9,7 +9,6 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from egolap import process
 from egolap.config.jobs import RoleConfig
 from egolap.errors import JobError
 
@@ -65,11 +64,10 @@ class Holder:
     """The worker's own end: one role object."""
 
     def invoke(self, method: Callable[..., Any], args: Sequence[Any]) -> Any:
-        with process.releasing_memory():
-            if not isinstance(method, type):
-                return method(self._role, *args)
-            self._role: Any = method(*args)
-            return None
+        if not isinstance(method, type):
+            return method(self._role, *args)
+        self._role: Any = method(*args)
+        return None
 
 
 class Site:

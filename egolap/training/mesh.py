@@ -9,7 +9,7 @@ import numpy as np
 from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import NamedSharding
 
-from egolap import wire
+from egolap import process, wire
 from egolap.config.jobs import RoleConfig
 from egolap.errors import UserError
 from egolap.rollouts import Seat
@@ -17,6 +17,15 @@ from egolap.rollouts import Seat
 AXES = ("data", "fsdp")
 SMALLEST_SPLIT = 4096  # elements; smaller tensors are replicated
 Tree = TypeVar("Tree")
+
+
+def _after_compiling(event: str, duration_secs: float, **_: str | int) -> None:
+    """The allocator is set to keep freed memory, but what the compiler used will not be needed again."""
+    if event.startswith("/jax/core/compile/") and duration_secs > 0.3:
+        process.release_memory()
+
+
+jax.monitoring.register_event_duration_secs_listener(_after_compiling)
 
 
 def reserve_cpu_devices(count: int) -> None:
