@@ -6,7 +6,7 @@ import platform
 
 import platformdirs
 
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # from glibc's malloc.h
 _GLIBC = platform.libc_ver()[0] == "glibc"
 
 
@@ -19,9 +19,10 @@ def environment() -> dict[str, str]:
         "WANDB_ERROR_REPORTING": "false",
         "TOKENIZERS_PARALLELISM": "false",
         # XLA's CPU back end allocates its scratch memory anew for each call. By default glibc hands that back to the
-        # kernel each time, and the page faults take a sixth of an update.
+        # kernel each time, and the page faults can take a sixth of the time. Very large blocks still go back, since
+        # the holes that they would leave cost as much memory again.
         "MALLOC_ARENA_MAX": "1",
-        "MALLOC_MMAP_MAX_": "0",
+        "MALLOC_MMAP_THRESHOLD_": str(1 << 28),
         "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
     }
     return {name: os.environ.get(name, value) for name, value in defaults.items()}
@@ -30,7 +31,7 @@ def environment() -> dict[str, str]:
 def tune() -> None:
     os.environ.update(environment())
     if _GLIBC:  # which reads its variables only as a process starts
-        options = {_ARENA_MAX: "ARENA_MAX", _MMAP_MAX: "MMAP_MAX_", _TRIM_THRESHOLD: "TRIM_THRESHOLD_"}
+        options = {_ARENA_MAX: "ARENA_MAX", _MMAP_THRESHOLD: "MMAP_THRESHOLD_", _TRIM_THRESHOLD: "TRIM_THRESHOLD_"}
         for option, name in options.items():
             ctypes.CDLL(None).mallopt(option, int(os.environ[f"MALLOC_{name}"]))
 

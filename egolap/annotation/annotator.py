@@ -1,6 +1,5 @@
 """One rationale from an OpenAI-compatible vision endpoint."""
 
-import base64
 import os
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -10,6 +9,7 @@ import pydantic
 
 from egolap.config.base import Settings
 from egolap.data.dataset import Window
+from egolap.data.images import data_url
 from egolap.errors import JobError, UserError
 
 ATTEMPTS = 3  # for a reply that is not the JSON asked for; the client library retries failures of transport itself
@@ -63,7 +63,7 @@ class Annotator:
         """None if the model gives no usable reply."""
         earlier = " | ".join(history) or "none"
         text = f"Task: {window.instruction}\nEarlier commands, oldest first: {earlier}\nCommand: {command}"
-        urls = [f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}" for jpeg in window.images]
+        urls = map(data_url, window.images)
         content = [*({"type": "image_url", "image_url": {"url": url}} for url in urls), {"type": "text", "text": text}]
         for attempt in range(ATTEMPTS):
             try:

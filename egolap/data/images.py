@@ -1,5 +1,6 @@
 """Storing images, and letterboxing them for the model."""
 
+import base64
 import io
 
 import numpy as np
@@ -33,3 +34,14 @@ def letterbox(picture: bytes | UInt8[np.ndarray, "height width 3"], size: int) -
     canvas = Image.new("RGB", (size, size))
     canvas.paste(image.resize((width, height), Image.Resampling.BILINEAR), ((size - width) // 2, (size - height) // 2))
     return np.asarray(canvas)
+
+
+def thumbnail(jpeg: bytes, size: int) -> bytes:
+    image, buffer = Image.open(io.BytesIO(jpeg), formats=["JPEG"]), io.BytesIO()
+    image.thumbnail((size, size))
+    image.save(buffer, "JPEG", quality=80)
+    return buffer.getvalue()
+
+
+def data_url(jpeg: bytes) -> str:
+    return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"

@@ -48,6 +48,7 @@ def connect(config: ClusterConfig) -> Iterator["RaySite"]:
             import ray
         except ImportError:
             raise UserError("Ray is not installed; install it, or set fleet.actors=0") from None
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # where Ray's warnings would spoil --json
         stack.callback(ray.shutdown)
         try:
             with warnings.catch_warnings():

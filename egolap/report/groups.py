@@ -1,6 +1,5 @@
 """The groups that the browser shows: the best, a typical one and the worst, at several points of a run."""
 
-import base64
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -8,11 +7,13 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from egolap.data import images
 from egolap.data.dataset import Dataset
 from egolap.language import grammar
 from egolap.runs.records import read_step
 
 STEPS = 12
+IMAGE_SIZE = 224
 MAX_COMPLETIONS = 128
 MAX_TEXT = 600  # characters
 FIELDS = ("reward", "advantage", "translation_cost", "rotation_cost", "gripper_cost", "invalid_reason", "motion")
@@ -41,7 +42,7 @@ def _describe(rows: list[dict[str, Any]], kind: str, dataset: Dataset | None) ->
         **{key: first[key] for key in ("step", "episode", "frame", "target")},
         "instruction": first["instruction"][:MAX_TEXT],
         "motion": target,
-        "images": [f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}" for jpeg in jpegs],
+        "images": [images.data_url(images.thumbnail(jpeg, IMAGE_SIZE)) for jpeg in jpegs],
         "completions": [
             {"rank": rank + 1, "text": ranked[rank]["completion"][-MAX_TEXT:]}
             | {key: ranked[rank][key] for key in FIELDS}
