@@ -73,6 +73,7 @@ def private_environment(home: Path) -> dict[str, str]:
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise move with HOME
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, what makes Ray keep to 127.0.0.1 on Linux too
+        "RAY_worker_niceness": "0",  # by default any other busy program would starve the job
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_enable_worker_prestart": "0",  # idle workers, which only slow the start
