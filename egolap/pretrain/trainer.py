@@ -47,7 +47,7 @@ class Pretrainer:
             initial = weights.from_scratch(card.model, self._encoder.codec.numbers(), config.seed)
             self._average = self._mesh.place(initial)
         saved = store.load(files.path(resume) / manifest.STATE, place=self._mesh.sharding) if resume else {}
-        current = scope(saved, "current") or jax.device_put(self._average, may_alias=False)
+        current = scope(saved, "current") or {name: value.copy() for name, value in self._average.items()}
         self._optimizer = optimizer.Optimizer(config.optimizer, self._mesh, current, saved)
 
         shardings, size = self._mesh.shardings(current), card.model.vision.image_size
