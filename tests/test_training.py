@@ -1,8 +1,10 @@
 """Whole jobs: what they train, what they record, and what they refuse."""
 
+import functools
 import io
 import shutil
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -15,10 +17,11 @@ from recording import write_recording
 from egolap import wire
 from egolap.checkpoints import manifest, store
 from egolap.config.jobs import PretrainConfig, RewardConfig
+from egolap.data import loader
 from egolap.data.dataset import Dataset
 from egolap.data.episode import CAMERAS
 from egolap.errors import JobError, UserError
-from egolap.policy import Policy
+from egolap.policy import Policy, act
 from egolap.pretrain.examples import make_examples
 from egolap.rewards.lines import Line, score_lines
 from egolap.rollouts import WeightUpdate
@@ -38,14 +41,18 @@ def test_pretraining_learns_text_and_actions(sft):
     assert here("status", sft)["weights_digest"] == wire.digest(weights_of(sft))
 
 
-def test_the_policys_chunks_are_in_physical_units(sft):
-    policy, train, errors, truths = Policy(sft), Dataset(sft / "data").train, [], []
-    for window in (train[position] for position in train.spread(20)):
-        images = {name: np.asarray(Image.open(io.BytesIO(x))) for name, x in zip(CAMERAS, window.images, strict=True)}
-        errors.append(policy.infer(window.instruction, images, window.state) - window.actions)
-        truths.append(window.actions)
-    assert np.abs(errors).mean() < 0.5 * np.abs(truths).mean()
-    assert np.abs(errors)[..., :3].mean() < 0.05
+def test_the_policy_sees_what_training_saw_and_answers_in_physical_units(sft):
+    policy, dataset, card = Policy(sft, seed=3), Dataset(sft / "data"), manifest.find(sft).card
+    window, limits = dataset.train[20], dataset.info.statistics.actions
+    views = loader.stack([card.encoder(dataset).observation(window)], card.model.vision.image_size)
+    noise = np.random.default_rng(3).standard_normal((1, 30, 14), np.float32)
+    normalised = jax.jit(functools.partial(act, card.model))(weights_of(sft), views, noise)[0]
+    expected = [
+        np.interp(column, [-1, 1], ends) for column, *ends in zip(normalised.T, limits.low, limits.high, strict=True)
+    ]
+    images = {name: np.asarray(Image.open(io.BytesIO(x))) for name, x in zip(CAMERAS, window.images, strict=True)}
+    found = policy.infer(window.instruction, dict(reversed(images.items())), window.state)
+    np.testing.assert_allclose(found.T, expected, atol=1e-5)
     with pytest.raises(UserError, match="ten finite numbers for each arm of: two-arm"):
         policy.infer("", images, window.state[:10])
 
