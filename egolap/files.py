@@ -1,9 +1,14 @@
 """Reading what people typed, and writing so that a crash leaves the old file or the new one."""
 
+import contextlib
 import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from etils import epath
+
+from egolap.errors import UserError
 
 PathLike = str | os.PathLike[str]
 
@@ -26,6 +31,24 @@ def write_atomic(file: epath.Path, content: bytes) -> None:
     flush(partial)
     partial.replace(file)
     flush(file.parent)
+
+
+def check_free(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists; choose another --out, or remove it")
+
+
+@contextlib.contextmanager
+def new_folder(out: PathLike) -> Iterator[Path]:
+    """A folder that moves to `out` only once it is whole."""
+    if not is_local(out):
+        raise UserError(f"{out} must be on a local or mounted file system; copy the result afterwards")
+    check_free(out := Path(out).expanduser().absolute())
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
+        (folder := Path(scratch, "new")).mkdir()
+        yield folder
+        folder.rename(out)
 
 
 def flush(*locations: PathLike) -> None:

@@ -19,7 +19,12 @@ def pack(record: Any) -> bytes:
 
 
 def unpack(kind: type[T], message: bytes) -> T:
-    return _adapter(cast(Hashable, kind)).validate_python([msgpack.unpackb(message, object_hook=_array)])[0]
+    return _adapter(cast(Hashable, kind)).validate_python([decode(message)])[0]
+
+
+def decode(message: bytes) -> Any:
+    """Plain values and arrays, as openpi's clients pack them too."""
+    return msgpack.unpackb(message, object_hook=_array)
 
 
 def raw(array: np.ndarray) -> np.ndarray:
@@ -48,7 +53,8 @@ def _adapter(kind: Any) -> pydantic.TypeAdapter:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        return {b"__ndarray__": True, b"data": raw(value).data, b"dtype": value.dtype.name, b"shape": value.shape}
+        dtype = value.dtype.name if value.dtype.kind == "V" else value.dtype.str  # bfloat16 has only a name
+        return {b"__ndarray__": True, b"data": raw(value).data, b"dtype": dtype, b"shape": value.shape}
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, pydantic.BaseModel):
@@ -59,6 +65,8 @@ def _plain(value: Any) -> Any:
 
 
 def _array(table: dict) -> Any:
+    if b"__npgeneric__" in table:
+        return table[b"data"]
     if b"__ndarray__" not in table:
         return table
     return np.frombuffer(table[b"data"], table[b"dtype"]).reshape(table[b"shape"])

@@ -1,4 +1,7 @@
+import contextlib
 import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import filelock
@@ -56,3 +59,40 @@ def recordings():
     if not os.environ.get("EGOLAP_TEST_DATA"):
         pytest.skip("real recordings are not shipped; set EGOLAP_TEST_DATA to a folder that holds them")
     return Path(os.environ["EGOLAP_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def peer():
+    """The interpreter of another project's environment."""
+
+    def find(name):
+        if not (python := Path(os.environ.get("EGOLAP_PEERS", "-"), name, "bin/python")).exists():
+            pytest.skip(f"set EGOLAP_PEERS to a folder with a virtual environment named {name}, as .ci/run does")
+        return python
+
+    return find
+
+
+@pytest.fixture
+def local_server():
+    """Serves `answer(path)`, which is a status, headers and a body, and gives the address."""
+    with contextlib.ExitStack() as stack:
+
+        def start(answer):
+            class Handler(BaseHTTPRequestHandler):
+                def do_GET(self):
+                    status, headers, body = answer(self.path)
+                    self.send_response(status)
+                    for header in (headers | {"Content-Length": len(body)}).items():
+                        self.send_header(*header)
+                    self.end_headers()
+                    self.wfile.write(body if self.command == "GET" else b"")
+
+                do_HEAD = do_GET
+
+            server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+            stack.callback(server.shutdown)
+            return f"http://127.0.0.1:{server.server_port}"
+
+        yield start

@@ -47,9 +47,9 @@ def their_name(name):
     return f"model.vision_tower.encoder.layers.{layer}.{VISION_PARTS[rest[0]]}.{leaf}"
 
 
-def paligemma(weights, model=MODEL):
+def configuration(model):
     vision, trunk = model.vision, model.trunk
-    config = hf.PaliGemmaConfig(
+    return hf.PaliGemmaConfig(
         text_config={
             "model_type": "gemma", "vocab_size": trunk.vocabulary, "hidden_size": trunk.width,
             "intermediate_size": trunk.mlp_width, "num_hidden_layers": trunk.layers, "head_dim": trunk.head_size,
@@ -63,7 +63,10 @@ def paligemma(weights, model=MODEL):
         projection_dim=trunk.width, hidden_size=trunk.width, vocab_size=trunk.vocabulary,
         image_token_index=trunk.vocabulary,
     )  # fmt: skip
-    network = hf.PaliGemmaForConditionalGeneration(config).eval()
+
+
+def paligemma(weights, model=MODEL):
+    network, vision = hf.PaliGemmaForConditionalGeneration(configuration(model)).eval(), model.vision
     parameters = dict(network.named_parameters())
     for name, value in weights.items():
         if name == "vision.patch.kernel":

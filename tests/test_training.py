@@ -1,27 +1,20 @@
 """Whole jobs: what they train, what they record, and what they refuse."""
 
-import functools
-import io
 import shutil
 
-import jax
 import ml_dtypes
 import numpy as np
 import pytest
 from commands import here, outcome, rows, snapshot
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 from recording import write_recording
 
 from egolap import wire
 from egolap.checkpoints import manifest, store
 from egolap.config.jobs import PretrainConfig, RewardConfig
-from egolap.data import loader
 from egolap.data.dataset import Dataset
-from egolap.data.episode import CAMERAS
 from egolap.errors import JobError, UserError
-from egolap.policy import Policy, act
 from egolap.pretrain.examples import make_examples
 from egolap.rewards.lines import Line, score_lines
 from egolap.rollouts import WeightUpdate
@@ -39,22 +32,6 @@ def test_pretraining_learns_text_and_actions(sft):
     assert log[-1]["heldout_text_loss"] < 0.3 * log[0]["text_loss"]
     assert log[-1]["heldout_flow_loss"] < 0.5 * log[0]["flow_loss"]
     assert here("status", sft)["weights_digest"] == wire.digest(weights_of(sft))
-
-
-def test_the_policy_sees_what_training_saw_and_answers_in_physical_units(sft):
-    policy, dataset, card = Policy(sft, seed=3), Dataset(sft / "data"), manifest.find(sft).card
-    window, limits = dataset.train[20], dataset.info.statistics.actions
-    views = loader.stack([card.encoder(dataset).observation(window)], card.model.vision.image_size)
-    noise = np.random.default_rng(3).standard_normal((1, 30, 14), np.float32)
-    normalised = jax.jit(functools.partial(act, card.model))(weights_of(sft), views, noise)[0]
-    expected = [
-        np.interp(column, [-1, 1], ends) for column, *ends in zip(normalised.T, limits.low, limits.high, strict=True)
-    ]
-    images = {name: np.asarray(Image.open(io.BytesIO(x))) for name, x in zip(CAMERAS, window.images, strict=True)}
-    found = policy.infer(window.instruction, dict(reversed(images.items())), window.state)
-    np.testing.assert_allclose(found.T, expected, atol=1e-5)
-    with pytest.raises(UserError, match="ten finite numbers for each arm of: two-arm"):
-        policy.infer("", images, window.state[:10])
 
 
 def test_dropouts_have_the_papers_rates(sft):

@@ -1,6 +1,7 @@
 """Samples groups, and does all else that needs no gradient: image features and reference log-probs."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +47,6 @@ class Sampler:
         self._marker = Codec(checkpoint.card.tokenizer, checkpoint.card.conventions).marker(config.sampling.mode)
         self._mesh = Mesh.claim("sampler", config.sampler)
         self._vision, self._reference = self._read("vision."), self._read("trunk.")
-        self._policy = self._reference
         self._held: sync.Version | None = None
         self._generate = self._mesh.jit(functools.partial(generate, self._model, config.sampling, self._marker))
         self._flow_loss = self._mesh.jit(functools.partial(expert.flow_loss, self._model))
@@ -56,21 +56,24 @@ class Sampler:
 
     def load(self, update: WeightUpdate) -> None:
         self._held = sync.decode(update, self._held)
-        self._policy = self._reference | self._mesh.place(self._held.tensors)
+        vars(self).pop("_policy", None)
 
     def sample(self, work: Work) -> list[Group]:
         shape = (self._config.sampling.group_size, self._config.sampling.limit)
         generators = [loader.generator(self._config.seed, Stream.SAMPLING, work.step, i) for i in work.indices]
         uniforms = np.stack([rng.random(shape, np.float32) for rng in generators])
         inputs, _, drawn = self._draw(work, uniforms)
+        return self._groups(work, inputs, drawn)
+
+    def _groups(self, work: Work, inputs: trunk.Inputs, drawn: decoding.Completions) -> list[Group]:
         tokens, logprobs, lengths, _ = map(np.asarray, drawn)
         packed = tree.pack(self._marker, tokens, lengths, self._config.update.chunk_tokens)
         reference = np.asarray(self._score(self._reference, inputs, self._mesh.split(packed)))
-        features = np.asarray(inputs.features)
+        features = self._features(work, inputs)
         return [
             Group(
                 samples=_samples(drawn, b),
-                features=features[b, : len(observation.images) * self._model.vision.patches],
+                features=features[b],
                 prompt=observation.prompt,
                 sampler_logprobs=logprobs[b],
                 reference_logprobs=reference[b],
@@ -80,7 +83,7 @@ class Sampler:
 
     def probe(self, probe: Probe) -> list[ProbeResult]:
         generators = [loader.generator(PROBE_SEED, Stream.PROBING, 0, index) for index in probe.indices]
-        noise, time = zip(*(expert.draw_flow(rng) for rng in generators), strict=True)
+        noise, time = zip(*(expert.draw_flow(self._model.expert, rng) for rng in generators), strict=True)
         shape = (1 + probe.samples, self._config.sampling.limit)
         uniforms = np.stack([rng.random(shape, np.float32) for rng in generators])
         uniforms[:, 0] = decoding.GREEDY
@@ -94,18 +97,28 @@ class Sampler:
         inputs, prefix, drawn = self._generate(self._vision | self._policy, *self._fill((views, uniforms)))
         return inputs, prefix, jax.device_get(drawn)
 
-    def _fill(self, rows: tuple) -> tuple:
+    def _features(self, work: Work, inputs: trunk.Inputs) -> list[np.ndarray]:
+        """Of each observation's live cameras."""
+        features, patches = np.asarray(inputs.features), self._model.vision.patches
+        return [features[b, : len(each.images) * patches] for b, each in enumerate(work.observations)]
+
+    def _repeat_last(self, rows: Any) -> Any:
         """A short unit repeats its last observation, so that every unit has one shape."""
-        size = self._config.unit_size
-        return self._mesh.split(jax.tree.map(lambda x: x[np.minimum(np.arange(size), len(x) - 1)], rows))
+        return jax.tree.map(lambda x: x[np.minimum(np.arange(self._config.unit_size), len(x) - 1)], rows)
+
+    def _fill(self, rows: Any) -> Any:
+        return self._mesh.split(self._repeat_last(rows))
+
+    @functools.cached_property
+    def _policy(self) -> Weights:
+        return self._reference | self._mesh.place(self._held.tensors if self._held else {})
 
     @functools.cached_property
     def _expert(self) -> Weights:
         return self._read("expert.")
 
     def _read(self, part: str) -> Weights:
-        tensors = store.load(self._folder / manifest.WEIGHTS, (part,))
-        return self._mesh.place({name: tensor.astype(self._config.precision) for name, tensor in tensors.items()})
+        return self._mesh.place(store.load(self._folder / manifest.WEIGHTS, (part,), dtype=self._config.precision))
 
 
 def _samples(drawn: decoding.Completions, b: int) -> Samples:

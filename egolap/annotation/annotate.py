@@ -67,7 +67,7 @@ class Labels:
 def annotate(source: files.PathLike, out: files.PathLike, config: AnnotatorConfig) -> dict[str, Any]:
     dataset, out, annotator = Dataset(source), Path(out).expanduser().absolute(), Annotator(config)
     dataset.verify()
-    prepare.check_free(out)
+    files.check_free(out)
     out.parent.mkdir(parents=True, exist_ok=True)
     file = out.with_name(f"{out.name}.labels.sqlite")
     scope = xxhash.xxh3_64_hexdigest(

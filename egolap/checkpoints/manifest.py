@@ -38,6 +38,10 @@ class Embodiment(Settings):
     cameras: list[Camera]
     statistics: Statistics
 
+    @property
+    def state_size(self) -> int:
+        return len(self.statistics.state.low)
+
     @classmethod
     def of(cls, dataset: Dataset) -> dict[str, Self]:
         info = dataset.info
@@ -52,15 +56,19 @@ class Card(Settings):
     embodiments: dict[str, Embodiment]  # by category
     tokenizer: str = pydantic.Field(repr=False)
 
+    @property
+    def speaks(self) -> bool:
+        """Whether it has been trained on language actions."""
+        return bool(self.embodiments) and self.conventions.prompt == "lap"
+
     def encoder(self, dataset: Dataset) -> Encoder:
         if (category := dataset.info.category) not in self.embodiments:
             raise UserError(
                 f"the checkpoint does not fit {dataset.folder}: that set is {category}, and the checkpoint knows "
                 f"only {', '.join(self.embodiments)}; run `egolap pretrain --init` on this set first"
             )
-        return Encoder(
-            Codec(self.tokenizer, self.conventions), self.embodiments[category].statistics, dataset.info.frame
-        )
+        codec = Codec(self.tokenizer, self.conventions)
+        return Encoder(codec, self.embodiments[category].statistics, dataset.info.frame, self.model.expert)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """Each command: its arguments, one call into the library, and its output."""
 
 import json
+import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -25,6 +26,7 @@ Config = Annotated[str, Argument(help="A preset's name, or a TOML file.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
 Out = Annotated[str, Option(help="The run folder. Running the same command again resumes it.")]
 Run = Annotated[str, Argument(help="A run folder.")]
+Checkpoint = Annotated[str, Argument(help="A checkpoint, or a run for its newest.")]
 Data = Annotated[str | None, Option(help="A prepared set. By default, the one that the run or its source used.")]
 Init = Annotated[str | None, Option(help="The checkpoint, or run, whose weights to start from.")]
 Fork = Annotated[str | None, Option(help="A checkpoint, or run, to continue in --out with changed settings.")]
@@ -116,6 +118,49 @@ def grpo(
     from egolap.orchestrator import grpo
 
     show(grpo.grpo(settings, out, init, fork), as_json)
+
+
+@app.command("import")
+def import_weights(
+    source: Annotated[str, Argument(help="PaliGemma, or an openpi-style checkpoint: a hub name or a folder.")],
+    out: Annotated[Path, Option(help="Where the checkpoint goes.")],
+    overrides: Overrides = None,
+    like: Annotated[str | None, Option(help="The release whose conventions an openpi checkpoint follows.")] = None,
+    tokenizer: Annotated[str | None, Option(help="A hub name, folder or file, if the source has none.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Make a checkpoint from released weights."""
+    from egolap.conversion.convert import import_checkpoint
+
+    show(import_checkpoint(source, out, like, tokenizer, overrides or ()), as_json)
+
+
+@app.command()
+def export(
+    checkpoint: Checkpoint,
+    out: Annotated[Path, Option(help="The folder to write.")],
+    layout: Annotated[Literal["transformers", "openpi"], Option("--format", help="Whose layout.")] = "transformers",
+    as_json: Json = False,
+) -> None:
+    """Write a checkpoint's weights for transformers or openpi."""
+    from egolap.conversion.convert import export_checkpoint
+
+    show(export_checkpoint(checkpoint, out, layout), as_json)
+
+
+@app.command()
+def serve(
+    checkpoint: Checkpoint,
+    host: Annotated[str, Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    embodiment: Annotated[str | None, Option(help="The robot, if the checkpoint knows several.")] = None,
+    precision: Annotated[Literal["float32", "bfloat16"], Option(help="Of the computation.")] = "float32",
+    seed: Annotated[int, Option(min=0, help="Of the expert's noise.")] = 0,
+) -> None:
+    """Serve the policy over openpi's websocket protocol. Clients must give EGOLAP_TOKEN, if it is set."""
+    from egolap.serving.server import serve
+
+    serve(checkpoint, host, port, os.environ.get("EGOLAP_TOKEN", ""), precision, seed, embodiment)
 
 
 @app.command()

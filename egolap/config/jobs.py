@@ -45,6 +45,8 @@ class RoleConfig(Settings):
     """CPUs that Ray reserves for each process."""
     resources: dict[str, PositiveFloat] = {}
     """Custom Ray resources, which tie the role to certain nodes."""
+    python: str = ""
+    """The interpreter that Ray starts the role with, if it has an environment of its own."""
 
 
 class LearnerConfig(RoleConfig):
@@ -106,6 +108,7 @@ class JobConfig(Settings):
     # Keys, or tables, that a resumed run may change: they alter when and where work is done, never what is computed.
     FREE: ClassVar[tuple[str, ...]] = (
         "steps", "data", "checkpoint", "validation", "cluster", "wandb", "learner.cpus", "learner.resources",
+        "learner.python",
     )  # fmt: skip
     # These change the order of sums, and so the last bits. A job must be able to move, so they get a notice.
     HARDWARE: ClassVar[tuple[str, ...]] = ("learner", "sampler")
@@ -141,6 +144,8 @@ class PretrainConfig(JobConfig):
     COMMAND = "pretrain"
 
     steps: PositiveInt = 40_000
+    base: str = ""
+    """A PaliGemma to start from if there is no `--init`, by hub name or folder. Empty starts from random weights."""
     batch_size: PositiveInt = 2048
     microbatches: PositiveInt = 1
     """Parts in which a batch's gradient is accumulated."""
@@ -167,7 +172,9 @@ class PretrainConfig(JobConfig):
 class SamplingConfig(Settings):
     mode: Literal["action", "reasoning"] = "action"
     """Whether completions begin with a rationale."""
-    backend: Literal["jax"] = "jax"
+    backend: Literal["jax", "vllm"] = "jax"
+    cache_gib: PositiveFloat = 8
+    """The size of vLLM's key-value cache."""
     group_size: Annotated[int, Field(ge=2, le=4096)] = 64
     temperature: PositiveFloat = 1.0
     max_tokens: Annotated[int, Field(ge=1, le=4096)] = 128
@@ -245,7 +252,7 @@ class GrpoConfig(JobConfig):
     COMMAND = "grpo"
     FREE = (
         *JobConfig.FREE, "fleet.actors", "fleet.deadline_seconds", "rewards.seconds", "loss.mismatch_limit",
-        "sampler.cpus", "sampler.resources",
+        "sampler.cpus", "sampler.resources", "sampler.python", "sampling.cache_gib",
     )  # fmt: skip
 
     steps: PositiveInt = 1000
@@ -278,6 +285,8 @@ class GrpoConfig(JobConfig):
     def _divides(self) -> Self:
         if self.observations % self.update.minibatches:
             raise ValueError("observations must be a multiple of update.minibatches")
-        if self.fleet.actors == 0 and (self.learner.hosts > 1 or self.cluster.address):
-            raise ValueError("learner.hosts and cluster.address need Ray; set fleet.actors to 1 or more")
+        if self.fleet.actors == 0 and (self.learner.hosts > 1 or self.cluster.address or self.sampler.python):
+            raise ValueError("learner.hosts, cluster.address and sampler.python need Ray; raise fleet.actors from 0")
+        if self.sampling.backend == "vllm" and (self.sampler.devices > 1 or self.sampler.device == "tpu"):
+            raise ValueError("each vLLM actor takes one GPU; set sampler.device=gpu and sampler.devices=1")
         return self

@@ -1,6 +1,6 @@
 """Model dimensions and text conventions. The defaults are the paper's."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
@@ -54,6 +54,14 @@ class TrunkConfig(Settings):
 class ExpertConfig(Settings):
     width: PositiveInt = 1024
     mlp_width: PositiveInt = 4096
+    steps: PositiveInt = CHUNK_STEPS
+    """Rows in an action chunk. Training spreads them evenly over one second."""
+    size: PositiveInt = ACTION_SIZE
+    """Columns in an action chunk. Each arm takes seven."""
+
+    @property
+    def chunk(self) -> tuple[int, int]:
+        return self.steps, self.size
 
     @model_validator(mode="after")
     def _even(self) -> Self:
@@ -77,9 +85,13 @@ class Conventions(Settings):
     """Write `maintain gripper` when the gripper does not change."""
     action_marker: str = "Action:"
     reason_marker: str = "Reason:"
+    """With both markers empty, as in LAP, the action follows the prompt directly and there are no rationales."""
+    prompt: Literal["lap", "pi05", "pi0"] = "lap"
+    """The prompt's wording. The last two are openpi's, with and without the state, and ask for no language action."""
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:
-        if not self.action_marker.strip() or self.action_marker == self.reason_marker or not self.reason_marker.strip():
-            raise ValueError("action_marker and reason_marker must be two different, non-blank texts")
+        markers = {self.action_marker, self.reason_marker}
+        if markers != {""} and (len(markers) < 2 or not all(map(str.strip, markers))):
+            raise ValueError("action_marker and reason_marker must be two different, non-blank texts, or both empty")
         return self

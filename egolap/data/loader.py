@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int, UInt8
 
-from egolap.config.model import ACTION_SIZE
+from egolap.config.model import ExpertConfig
 from egolap.data import images, windows
 from egolap.data.dataset import Split, Window
 from egolap.data.statistics import Statistics
@@ -48,22 +48,22 @@ class Loader:
 class Encoder:
     """Windows in a checkpoint's terms: its tokenizer, conventions and statistics."""
 
-    def __init__(self, codec: Codec, statistics: Statistics, frame: prompt.Frame) -> None:
-        self.codec, self._statistics, self._frame = codec, statistics, frame
+    def __init__(self, codec: Codec, statistics: Statistics, frame: prompt.Frame, expert: ExpertConfig) -> None:
+        self.codec, self.expert, self._statistics, self._frame = codec, expert, statistics, frame
 
     def observation(self, window: Window, noise: Float[np.ndarray, " state"] | float = 0.0) -> Observation:
         state = self._statistics.state.normalise(window.state) + noise
-        text = prompt.write_prompt(window.instruction, self._frame, state)
+        text = prompt.write_prompt(window.instruction, self._frame, state, self.codec.conventions.prompt)
         return Observation(images=window.images, prompt=self.codec.prompt(text))
 
     def target(self, window: Window) -> Target:
         action = grammar.write(windows.net_motion(window.actions), window.grippers, self.codec.conventions)
         return Target(action=action, grippers=window.grippers)
 
-    def actions(self, window: Window) -> Float[np.ndarray, "steps 14"]:
+    def actions(self, window: Window) -> Float[np.ndarray, "steps size"]:
         """A single arm takes the first seven columns, and the rest are zero."""
-        chunk = np.zeros((len(window.actions), ACTION_SIZE), np.float32)
-        chunk[:, : window.actions.shape[1]] = self._statistics.actions.normalise(window.actions)
+        chunk, rows = np.zeros(self.expert.chunk, np.float32), windows.resample(window.actions, self.expert.steps)
+        chunk[:, : rows.shape[1]] = self._statistics.actions.normalise(rows)
         return chunk
 
 

@@ -1,11 +1,9 @@
 """`egolap data prepare`: episodes to a training set."""
 
-import contextlib
 import itertools
 import math
 import os
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -45,7 +43,7 @@ def write_set(
     """Holds one episode for each core in memory."""
     if all(index % layout.holdout_every == 0 for index in indices):
         raise UserError(f"no episode is left to train on: those at multiples of {layout.holdout_every} are held out")
-    with _new_set(out) as folder:
+    with files.new_folder(out) as folder:
         pool = ThreadPoolExecutor(min(32, os.cpu_count() or 1))
         try:
             written = pool.map(lambda index: _write_episode(read(index), layout, folder), indices)
@@ -69,7 +67,7 @@ def relabel(
     source: dataset.Dataset, out: files.PathLike, rationales: Callable[[int, int], list[str]], rationale_source: str
 ) -> None:
     """A copy of a set. `rationales` gets an episode's index and length, and gives a text for each window."""
-    with _new_set(out) as folder:
+    with files.new_folder(out) as folder:
         entries = source.index.to_pylist()
         for entry in entries:
             table = dataset.read_episode(source.folder, entry["episode"])
@@ -77,21 +75,6 @@ def relabel(
             entry |= _store(folder, entry["episode"], table.drop_columns("rationale").append_column("rationale", texts))
         info = source.info.model_dump(exclude={"index_digest"}) | {"rationale_source": rationale_source}
         _write_info(folder, pa.Table.from_pylist(entries), **info)
-
-
-def check_free(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists; choose another --out, or remove it")
-
-
-@contextlib.contextmanager
-def _new_set(out: files.PathLike) -> Iterator[Path]:
-    """A folder that moves to `out` only once it is whole."""
-    check_free(out := Path(out).expanduser().absolute())
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
-        yield Path(scratch, "set")
-        Path(scratch, "set").rename(out)
 
 
 def _write_episode(episode: Episode, layout: Layout, folder: Path) -> dict[str, Any]:

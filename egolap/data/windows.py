@@ -39,6 +39,15 @@ def chunks(episode: Episode, frame: Frame) -> Float[np.ndarray, "T steps 7*A"]:
     return np.concatenate(columns, axis=-1)
 
 
+def resample(chunk: Float[np.ndarray, "rows size"], steps: int) -> Float[np.ndarray, "steps size"]:
+    """The same second in another number of rows."""
+    if steps == len(chunk):
+        return chunk
+    start = chunk[:1] * (np.arange(chunk.shape[1]) % ARM_ACTION == ARM_ACTION - 1)  # no offset yet, but a gripper
+    times, known = np.linspace(0, 1, steps + 1)[1:], np.linspace(0, 1, len(chunk) + 1)
+    return np.stack([np.interp(times, known, column) for column in np.vstack([start, chunk]).T], axis=1)
+
+
 def net_motion(chunk: Float[np.ndarray, "steps size"]) -> Motion:
     """The whole second, in the grammar's units."""
     return chunk[-1].astype(np.float64).reshape(-1, ARM_ACTION) * np.array([100] * 3 + [180 / np.pi] * 3 + [1])

@@ -23,7 +23,11 @@ def clean(text: str) -> str:
     return text.strip().replace("_", " ").replace("\n", " ")
 
 
-def write_prompt(instruction: str, frame: Frame, state: Float[np.ndarray, " S"]) -> str:
+def write_prompt(instruction: str, frame: Frame, state: Float[np.ndarray, " S"], wording: str = "lap") -> str:
     """`state` is normalised, and holds ten numbers for each arm that the robot has."""
     bins = " ".join(map(str, state_bins(state)))
+    if wording == "pi0":
+        return f"{clean(instruction)}\n"
+    if wording == "pi05":
+        return f"{OPENING} {clean(instruction)}, State: {bins};\nAction: "
     return f"{OPENING} {clean(instruction).rstrip('.')}{REQUEST.format(frame=FRAME_NAMES[frame])} {bins}{CLOSING}"

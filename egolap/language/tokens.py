@@ -10,6 +10,7 @@ from egolap.errors import UserError
 from egolap.language import grammar, prompt
 
 PAD, EOS, BOS = 0, 1, 2  # as in PaliGemma
+ECHO = -1  # an empty marker: the text opens with the prompt's last token; see `trunk.Prefix.before`
 SPECIAL = ("<pad>", "<eos>", "<bos>")
 MAX_PROMPT_TOKENS = 1024
 MAX_RATIONALE_TOKENS = 512
@@ -39,16 +40,28 @@ class Codec:
 
     def marker(self, mode: Literal["action", "reasoning"]) -> list[int]:
         """The given first tokens of a target, by which the caller picks the mode."""
-        return self.encode(self.conventions.action_marker if mode == "action" else self.conventions.reason_marker)
+        if mode == "reasoning" and not self.conventions.reason_marker:
+            raise UserError("this checkpoint has no markers, so it gives no rationales; use the action mode")
+        text = self.conventions.action_marker if mode == "action" else self.conventions.reason_marker
+        return self.encode(text) or [ECHO]
+
+    def split(self, text: str, reasoning: bool) -> tuple[str, str]:
+        """A completion's rationale and action. In reasoning mode, one without the second marker has no action."""
+        if not reasoning:
+            return "", text
+        rationale, marker, action = text.rpartition(self.conventions.action_marker)
+        return (rationale, action) if marker else (text, grammar.Invalid.NO_MARKER)
 
     def target(self, action: str, rationale: str = "", learn_rationale: bool = False) -> tuple[list[int], list[bool]]:
         """A target's ids, and which of them get loss (§3.5). A long rationale is cut, the action never."""
+        marked = bool(self.conventions.action_marker)
+        rationale = rationale if marked else ""
         given = self.marker("reasoning" if rationale else "action")
         reasons = []
         if rationale:
             reasons = self.encode(f" {prompt.clean(rationale)}")[:MAX_RATIONALE_TOKENS]
             reasons += self.encode(f" {self.conventions.action_marker}")
-        answer = [*self.encode(f" {action}"), EOS]
+        answer = [*self.encode(f" {action}" if marked else action), EOS]
         return given + reasons + answer, [False] * len(given) + [learn_rationale] * len(reasons) + [True] * len(answer)
 
     def numbers(self) -> dict[int, int]:
@@ -76,13 +89,12 @@ def fit_tokenizer(texts: Iterable[str], conventions: Conventions, vocabulary: in
 def _fixed_stretches(conventions: Conventions) -> list[str]:
     phrases = [words for axis in grammar.AXES for words in (axis.positive, axis.negative)] + [*grammar.GRIPPER_PHRASES]
     before = ["", *(f" {unit}," for unit in dict.fromkeys(axis.unit for axis in grammar.AXES))]
+    markers = conventions.action_marker, conventions.reason_marker, f" {conventions.action_marker}"
     return [
         prompt.OPENING,
         *(prompt.REQUEST.format(frame=name) for name in prompt.FRAME_NAMES.values()),
         prompt.CLOSING,
-        conventions.action_marker,
-        conventions.reason_marker,
-        f" {conventions.action_marker}",
+        *(markers if conventions.action_marker else ()),
         f" {grammar.ARM_LABELS[0]}",
         f". {grammar.ARM_LABELS[1]}",
         *(f"{unit} {phrase}" for unit in before for phrase in phrases),

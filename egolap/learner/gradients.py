@@ -60,11 +60,12 @@ def accumulate(
     """
     remat, temperature = config.learner.remat, config.sampling.temperature
 
-    def encode(trained: Weights) -> tuple[KV, ...]:
-        return trunk.encode_prefix(model, frozen | trained, batch.inputs, remat).layers
+    def encode(trained: Weights) -> tuple[tuple[KV, ...], trunk.Prefix]:
+        prefix = trunk.encode_prefix(model, frozen | trained, batch.inputs, remat)
+        return prefix.layers, prefix
 
     def chunk_loss(trained: Weights, layers: tuple[KV, ...], chunk: tree.Chunk) -> tuple[Array, dict[str, Array]]:
-        prefix = trunk.Prefix(layers, jnp.asarray(batch.inputs.mask))
+        prefix = encoded._replace(layers=layers)
         logprobs = tree.score_chunk(model, frozen | trained, prefix, chunk, batch.tree.tokens, temperature, remat)
         tokens = batch.tokens._replace(shares=batch.tokens.shares * (chunk.nodes >= 0))
         return loss.grpo_loss(config.loss, logprobs, tokens, fresh)
@@ -73,7 +74,7 @@ def accumulate(
         gradients = jax.grad(chunk_loss, (0, 1), has_aux=True)(trained, layers, batch.tree.chunk(index))
         return jax.tree.map(jnp.add, sums, gradients)
 
-    layers, pull_back = jax.vjp(encode, trained)
+    layers, pull_back, encoded = jax.vjp(encode, trained, has_aux=True)
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), layers)
     start = (total, zeros), dict.fromkeys(loss.STATISTICS, jnp.zeros(()))
     (total, cotangents), statistics = jax.lax.fori_loop(0, batch.tree.used.max(), add_chunk, start)

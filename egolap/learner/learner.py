@@ -32,7 +32,7 @@ class Learner:
 
         # With adapters, a checkpoint's weights are merged, so the frozen part always comes from the start.
         source = start if config.lora.rank else resume or start
-        self._frozen = store.load(files.path(source) / manifest.WEIGHTS, place=self._mesh.sharding)
+        self._frozen = store.load(files.path(source) / manifest.WEIGHTS, place=self._mesh.sharding, dtype="float32")
         state = files.path(resume) / manifest.STATE if resume else None
         saved = store.load(state, ("adam.", "adapters."), self._mesh.sharding) if state else {}
         layout = weights.trained_by_grpo(card.model, config.lora.rank)

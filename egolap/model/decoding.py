@@ -34,7 +34,7 @@ def decode(
     stop: int = EOS,
 ) -> Completions:
     """Continue `marker`. The randomness is all in `uniforms`: one number for each token that may be drawn."""
-    b, g, limit = uniforms.shape
+    (b, g, limit), prefix = uniforms.shape, prefix.before(marker[:1])
     given, slots = len(marker), jnp.arange(len(marker) + limit - 1)
 
     def feed(layers: tuple[KV, ...], tokens: Int[Array, "B R N"], slot: Int[Array, ""]) -> tuple[Array, tuple[KV, ...]]:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from egolap.config.model import ACTION_SIZE, CHUNK_STEPS, ModelConfig
+from egolap.config.model import ExpertConfig, ModelConfig
 from egolap.model.layers import KV, Rotation, Weights, attend, gated_mlp, linear, project, rms, scope
 from egolap.model.trunk import Prefix
 
@@ -30,9 +30,9 @@ def velocity(
     return linear(weights, "out", _ada_rms(weights, "norm", x, condition)[0])[:, 0].astype(jnp.float32)
 
 
-def draw_flow(rng: np.random.Generator) -> tuple[Float[np.ndarray, "steps size"], np.float32]:
+def draw_flow(config: ExpertConfig, rng: np.random.Generator) -> tuple[Float[np.ndarray, "steps size"], np.float32]:
     """One sample's noise, and τ = 0.001 + 0.999 Beta(1.5, 1)."""
-    return rng.standard_normal((CHUNK_STEPS, ACTION_SIZE), np.float32), np.float32(0.001 + 0.999 * rng.beta(1.5, 1))
+    return rng.standard_normal(config.chunk, np.float32), np.float32(0.001 + 0.999 * rng.beta(1.5, 1))
 
 
 def flow_loss(

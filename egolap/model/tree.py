@@ -95,7 +95,7 @@ def score_chunk(
     fed, depths, ends, nodes = map(jnp.asarray, chunk)
     slots = jnp.arange(fed.shape[-1])
     ancestors = (slots <= slots[:, None]) & (slots[:, None] < ends[:, :, None])
-    states, _ = trunk.run_text(weights, prefix, fed, depths, ancestors, remat=remat)
+    states, _ = trunk.run_text(weights, prefix.before(fed[:, 0, 0]), fed, depths, ancestors, remat=remat)
     logits = trunk.logits(weights, states.reshape(len(states), -1, config.width)) / temperature
     picked = jax.vmap(lambda x, nodes, ids: x[nodes, ids] - jax.nn.logsumexp(x, axis=-1)[nodes])
     return jnp.where(nodes >= 0, picked(logits, jnp.maximum(nodes, 0), tokens), 0.0)

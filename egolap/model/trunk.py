@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from egolap.config.model import TrunkConfig
+from egolap.language.tokens import ECHO
 from egolap.model.layers import KV, Rotation, Weights, attend, gated_mlp, linear, project, rms, rotation, scope
 from egolap.model.products import matmul
 
@@ -23,6 +24,16 @@ class Inputs(NamedTuple):
 class Prefix(NamedTuple):
     layers: tuple[KV, ...]
     mask: Bool[Array, "B P"]
+    last: Int[Array, " B"]  # the prompt's final token
+
+    def before(self, first: Int[Array, " #B"]) -> "Prefix":
+        """As text that opens with the token `first` sees it.
+
+        With no marker, the prompt's last token predicts the first of the text. So the text opens with an `ECHO` of
+        it, which takes the original's place and position, and comes to exactly the same keys and values.
+        """
+        final = jnp.cumsum(self.mask, axis=-1) == self.mask.sum(-1, keepdims=True)
+        return self._replace(mask=self.mask & ~(final & (first == ECHO)[:, None]))
 
     def rotation(self, offsets: Int[Array, "#B #R N"], limit: int) -> Rotation:
         """Text and action tokens both count on from the prefix; masked tokens take up no position."""
@@ -49,7 +60,7 @@ def encode_prefix(config: TrunkConfig, weights: Weights, inputs: Inputs, remat: 
         keys = own.keys[:, :, 0]
         live = jnp.take_along_axis(keys, mask.argmax(-1)[:, None, None, None], axis=2)
         layers.append(KV(jnp.where(mask[:, None, :, None], keys, live), own.values[:, :, 0]))  # see `attend`
-    return Prefix(tuple(layers), mask)
+    return Prefix(tuple(layers), mask, prompt[jnp.arange(len(prompt)), mask[:, features.shape[1] :].sum(-1) - 1])
 
 
 def run_text(
@@ -65,6 +76,7 @@ def run_text(
 
     A token sees the whole prefix, and what `mask` allows of its own row (or of the cache, if there is one).
     """
+    tokens = jnp.where(tokens == ECHO, prefix.last[:, None, None], tokens)
     x, turn = _embed(weights, tokens), prefix.rotation(offsets, limit=mask.shape[-1])
     block = jax.checkpoint(_block) if remat else _block
     layers = []

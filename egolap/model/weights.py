@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from egolap.config.model import ACTION_SIZE, ModelConfig, TrunkConfig, VisionConfig
+from egolap.config.model import ModelConfig, TrunkConfig, VisionConfig
 
 HostWeights = dict[str, np.ndarray]
 
@@ -19,6 +19,11 @@ class Tensor(NamedTuple):
 
 def layout(config: ModelConfig) -> dict[str, Tensor]:
     return _vision(config.vision, config.trunk.width) | _trunk(config.trunk) | _expert(config)
+
+
+def part(config: ModelConfig, *names: str) -> dict[str, Tensor]:
+    """The layout of some of `vision`, `trunk` and `expert`."""
+    return {name: tensor for name, tensor in layout(config).items() if name.split(".")[0] in names}
 
 
 def trained_by_grpo(config: ModelConfig, lora_rank: int) -> dict[str, Tensor]:
@@ -102,8 +107,8 @@ def _trunk(config: TrunkConfig) -> dict[str, Tensor]:
 
 
 def _expert(config: ModelConfig) -> dict[str, Tensor]:
-    width = config.expert.width
-    tensors = _linear("expert.in", ACTION_SIZE, width, bias=True) | _linear("expert.out", width, ACTION_SIZE, bias=True)
+    width, size = config.expert.width, config.expert.size
+    tensors = _linear("expert.in", size, width, bias=True) | _linear("expert.out", width, size, bias=True)
     tensors |= _linear("expert.time_in", width, width, bias=True) | _linear("expert.time_out", width, width, bias=True)
     norms = ["expert.norm"]
     for block in (f"expert.{layer}" for layer in range(config.trunk.layers)):

@@ -6,6 +6,7 @@ import logging
 import os
 import pkgutil
 import secrets
+import shlex
 import site
 import socket
 import sys
@@ -35,34 +36,36 @@ def connect(config: ClusterConfig) -> Iterator["RaySite"]:
     """Attach to the caller's Ray session, or to `config.address`; or else start a private cluster for this job."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield RaySite()
-        return
-    with contextlib.ExitStack() as stack:
-        environment, options = QUIET, dict[str, Any](address=config.address)
-        if not config.address:
-            home = tempfile.mkdtemp(prefix="egolap-", dir=_short_temp())
-            started = stack.enter_context(janitor.watching(home))
-            environment, options = private_environment(Path(home)), _private_options(home)
-        real_home = {"HOME": str(Path.home())}
-        stack.enter_context(_environment(process.environment() | environment))
+    elif config.address:
+        with _session(QUIET, UserError(f"cluster.address: cannot attach to {config.address}"), address=config.address):
+            yield RaySite()
+    else:
+        home, real_home = tempfile.mkdtemp(prefix="egolap-", dir=_short_temp()), {"HOME": str(Path.home())}
+        failure = JobError("Ray did not start (fleet.actors=0 runs without it)")
+        options = {"address": "local", "include_dashboard": False, "_node_ip_address": LOOPBACK, "_temp_dir": home}
+        with janitor.watching(home) as started, _session(private_environment(Path(home)), failure, **options):
+            started()
+            os.environ.update(real_home)
+            yield RaySite(real_home)
+
+
+@contextlib.contextmanager
+def _session(environment: dict[str, str], failure: Exception, **options: Any) -> Iterator[None]:
+    # Ray prints warnings where they would spoil --json.
+    with _environment(process.environment() | environment), contextlib.redirect_stdout(sys.stderr):
         try:
             import ray
         except ImportError:
             raise UserError("Ray is not installed; install it, or set fleet.actors=0") from None
-        stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # where Ray's warnings would spoil --json
-        stack.callback(ray.shutdown)
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", r"os\.fork\(\) was called")  # each fork goes straight to exec
-                ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
-        except (ConnectionError, ValueError, RuntimeError) as error:
-            reason = str(error).strip().splitlines()[0]
-            if config.address:
-                raise UserError(f"cluster.address: cannot attach to {config.address}: {reason}") from error
-            raise JobError(f"Ray did not start: {reason}; fleet.actors=0 runs without it") from error
-        if not config.address:
-            started()
-            os.environ.update(real_home)
-        yield RaySite({} if config.address else real_home)
+        with contextlib.ExitStack() as stack:
+            stack.callback(ray.shutdown)
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", r"os\.fork\(\) was called")  # each fork goes straight to exec
+                    ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
+            except (ConnectionError, ValueError, RuntimeError) as error:
+                raise type(failure)(f"{failure}: {str(error).strip().splitlines()[0]}") from error
+            yield
 
 
 def private_environment(home: Path) -> dict[str, str]:
@@ -79,10 +82,6 @@ def private_environment(home: Path) -> dict[str, str]:
         "RAY_enable_worker_prestart": "0",  # idle workers, which only slow the start
         "RAY_prestart_worker_first_driver": "0",
     }
-
-
-def _private_options(home: str) -> dict[str, Any]:
-    return {"address": "local", "include_dashboard": False, "_node_ip_address": LOOPBACK, "_temp_dir": home}
 
 
 def _short_temp() -> str:
@@ -144,6 +143,7 @@ class RayWorker(Worker):
             num_gpus=role.devices if role.device == "gpu" else 0,
             resources=role.resources | ({"TPU": role.devices} if role.device == "tpu" else {}),
             scheduling_strategy="SPREAD",
+            runtime_env={"py_executable": shlex.quote(role.python)} if role.python else None,
         ).remote(name, environment | {"JAX_PLATFORMS": JAX_PLATFORMS[role.device]})  # fmt: skip
         self._ray = ray
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import numpy as np
 
 from egolap import files
 from egolap.actors.sampler import Sampler
+from egolap.actors.vllm.sampler import SHARED_GPU, VllmSampler
 from egolap.config.jobs import GrpoConfig, RoleConfig
 from egolap.data.dataset import Window
 from egolap.data.loader import Loader
@@ -48,6 +50,8 @@ def grpo(
 @contextlib.contextmanager
 def placed(config: GrpoConfig) -> Iterator[tuple[Site, GrpoConfig]]:
     if config.fleet.actors == 0:
+        if config.sampling.backend == "vllm":
+            os.environ.setdefault(*SHARED_GPU)
         reserve_cpu_devices(max(config.learner.devices, config.sampler.devices))
         yield Site(), config
         return
@@ -65,7 +69,8 @@ class GrpoJob(Job):
     def __init__(self, config: GrpoConfig, run: OpenRun, site: Site) -> None:
         super().__init__(config, run, site)
         self._encoder, self._loader = run.card.encoder(run.dataset), Loader(run.dataset.train, config.seed)
-        self._fleet = Fleet(site, config, self.SAMPLER, str(run.folder.start))
+        self._sampler = VllmSampler if config.sampling.backend == "vllm" else self.SAMPLER
+        self._fleet = Fleet(site, config, self._sampler, str(run.folder.start))
         self._rewards: Worker | None = None
         self._writer = ThreadPoolExecutor(1)
         self._versions = Versions(site, config.fleet.staleness)
@@ -121,7 +126,7 @@ class GrpoJob(Job):
         split = self.run.dataset.heldout
         units = _units(split.spread(self.config.validation.observations), self.config.unit_size)
         probes, targets = zip(*(heldout.make_probe(split, self._encoder, unit) for unit in units), strict=True)
-        tasks = self._fleet.submit(self.SAMPLER.probe, probes, self._versions.at_least(step), first=True)
+        tasks = self._fleet.submit(self._sampler.probe, probes, self._versions.at_least(step), first=True)
         results = self._fleet.gather(tasks, lambda: None)  # the update is applied, so a signal waits for its row
         scores = self._score([target for unit in targets for target in unit], [each.samples for each in results])
         return heldout.summarise(heldout.by_observation(results, scores))
@@ -145,7 +150,7 @@ class GrpoJob(Job):
             for unit in _units(range(config.observations), config.unit_size)
         ]
         weights = self._versions.at_least(config.sampled_version(step))
-        self._ahead[step] = windows, self._fleet.submit(self.SAMPLER.sample, units, weights, first=False)
+        self._ahead[step] = windows, self._fleet.submit(self._sampler.sample, units, weights, first=False)
 
     def _record(self, scored: records.ScoredStep) -> Row:
         records.write_rollouts(self.run.folder, scored)

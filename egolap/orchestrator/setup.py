@@ -9,6 +9,7 @@ from egolap import files
 from egolap.checkpoints import manifest
 from egolap.checkpoints.manifest import Card, Checkpoint
 from egolap.config.jobs import GrpoConfig, JobConfig, PretrainConfig, SamplingConfig
+from egolap.conversion.convert import imported
 from egolap.data.dataset import Dataset
 from egolap.data.loader import Encoder
 from egolap.errors import UserError
@@ -46,6 +47,8 @@ def open_run(
     run.check_usable()
     if run.exists():
         run.check_resumable(config)
+    elif isinstance(config, PretrainConfig) and config.base and not (init or fork):
+        init = imported(config.base)
     parent = None if run.exists() or not fork else _fork_point(config, fork)
     start = _start(config, run if run.exists() else parent[0] if parent else None, init)
     if isinstance(config, GrpoConfig) and config.rewards.function:
@@ -125,12 +128,15 @@ def _inputs(
     if isinstance(config, PretrainConfig):
         return dataset, cards.continued(config, source.card, dataset) if source else cards.from_scratch(config, dataset)
     assert source is not None
+    if not source.card.speaks:
+        raise UserError(f"{source.folder} has not learnt language actions; run `egolap pretrain --init` on it first")
     _check_room(config.sampling, source.card.encoder(dataset), dataset)
     return dataset, source.card
 
 
 def _check_room(sampling: SamplingConfig, encoder: Encoder, dataset: Dataset) -> None:
     """A right answer must be able to be valid."""
+    encoder.codec.marker(sampling.mode)
     windows = [dataset.train[position] for position in dataset.train.spread(256)]
     longest = max(sum(encoder.codec.target(encoder.target(window).action)[1]) for window in windows)
     if longest > sampling.max_tokens and not sampling.ignore_eos:

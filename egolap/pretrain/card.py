@@ -21,6 +21,9 @@ def from_scratch(config: PretrainConfig, dataset: Dataset) -> Card:
 
 def continued(config: PretrainConfig, card: Card, dataset: Dataset) -> Card:
     """Statistics that a model was trained with stay; a new category of robot brings its own."""
+    if not card.speaks:  # what it has not learnt is the config's to choose
+        model = card.model if card.embodiments else card.model.model_copy(update={"expert": config.model.expert})
+        card = card.model_copy(update={"model": model, "conventions": config.conventions, "embodiments": {}})
     asked, has = flatten(config.model_dump(exclude_unset=True)), flatten(card.model_dump(exclude={"embodiments"}))
     for key in sorted(asked.keys() & has.keys() - {"model.trunk.vocabulary"}):
         if asked[key] != has[key]:

@@ -37,7 +37,7 @@ def make_examples(
 ) -> Examples:
     targets = [_target(config, encoder, window, rng) for window, rng in zip(windows, generators, strict=True)]
     blank, hidden = map(np.stack, zip(*(_drop_cameras(config, cameras, rng) for rng in generators), strict=True))
-    noise, time = map(np.stack, zip(*map(expert.draw_flow, generators), strict=True))
+    noise, time = map(np.stack, zip(*(expert.draw_flow(encoder.expert, rng) for rng in generators), strict=True))
     jitter = [rng.normal(0, config.augmentation.state_noise, len(windows[0].state)) for rng in generators]
     views = loader.stack(list(map(encoder.observation, windows, jitter)), image_size)
     return Examples(

@@ -27,7 +27,9 @@ def sample_losses(
     prefix = trunk.encode_prefix(model.trunk, weights, inputs, remat)
     offsets = jnp.arange(batch.text.shape[1])[None, None]
     causal = offsets[..., None, :] <= offsets[..., None]
-    states, _ = trunk.run_text(weights, prefix, batch.text[:, None], offsets, causal, remat=remat)
+    states, _ = trunk.run_text(
+        weights, prefix.before(batch.text[:, 0]), batch.text[:, None], offsets, causal, remat=remat
+    )
     errors = _cross_entropy(weights, states[:, 0], batch.labels, remat)
     text = jnp.mean(errors, axis=1, where=batch.supervised)
     return text, expert.flow_loss(model, weights, prefix, batch.actions, batch.noise, batch.time, remat)

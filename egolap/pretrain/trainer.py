@@ -42,7 +42,10 @@ class Pretrainer:
         self._saver = store.Saver(run, config.checkpoint, card)
 
         if source := resume or start:
-            self._average = store.load(files.path(source) / manifest.WEIGHTS, place=self._mesh.sharding)
+            stored = store.Stored(files.path(source) / manifest.WEIGHTS)
+            self._average = stored.read(weights.layout(card.model), self._mesh.sharding, "float32")
+            if not scope(self._average, "expert"):  # PaliGemma has none
+                self._average |= self._mesh.place(weights.initialise(weights.part(card.model, "expert"), config.seed))
         else:
             initial = weights.from_scratch(card.model, self._encoder.codec.numbers(), config.seed)
             self._average = self._mesh.place(initial)

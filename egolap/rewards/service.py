@@ -23,13 +23,7 @@ class RewardService:
         ends = samples.lengths - samples.finished  # without the EOS
         texts = self._codec.decode([ids[:end] for ids, end in zip(samples.tokens.tolist(), ends, strict=True)])
         actions = [
-            self._action(text) if finished else Invalid.UNFINISHED
+            self._codec.split(text, self._reasoning)[1] if finished else Invalid.UNFINISHED
             for text, finished in zip(texts, samples.finished, strict=True)
         ]
         return TextGroup(target=target, texts=[text.strip() for text in texts], actions=actions)
-
-    def _action(self, text: str) -> str:
-        if not self._reasoning:
-            return text
-        _, marker, action = text.rpartition(self._codec.conventions.action_marker)
-        return action if marker else Invalid.NO_MARKER

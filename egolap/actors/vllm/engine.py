@@ -1,0 +1,131 @@
+"""A vLLM engine in this process, set up so that what it samples is the policy's own distribution."""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Shaped
+
+from egolap import wire
+from egolap.config.jobs import GrpoConfig
+from egolap.config.model import ModelConfig
+from egolap.conversion import paligemma
+from egolap.data.episode import CAMERAS
+from egolap.errors import UserError
+from egolap.language.tokens import ECHO, EOS, MAX_PROMPT_TOKENS, PAD
+from egolap.model.decoding import Completions
+
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",  # or it looks up a route to a public address
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # weights then go in without being serialised
+    "VLLM_CONFIGURE_LOGGING": "0",  # it would write to standard output
+}
+MAX_SEQUENCES = 1024
+PREFILLS = 8  # of the longest prompts, in one forward pass
+
+
+class Engine:
+    """It has no weights until `load`."""
+
+    def __init__(self, config: GrpoConfig, model: ModelConfig, marker: list[int]) -> None:
+        os.environ.update(ENVIRONMENT)
+        try:
+            import torch
+            import vllm
+        except ImportError:
+            raise UserError("sampling.backend=vllm needs the `vllm` extra; install it, or set sampler.python") from None
+        from vllm.platforms import current_platform
+
+        if not current_platform.device_type:
+            raise UserError("sampling.backend=vllm finds no GPU; use sampling.backend=jax")
+        self._torch, self._vllm, self._sampling = torch, vllm, config.sampling
+        self._marker = [token for token in marker if token != ECHO]
+        longest = len(CAMERAS) * model.vision.patches + MAX_PROMPT_TOKENS + len(marker) + config.sampling.limit
+        settings = paligemma.text_config(model.trunk) | {
+            "architectures": ["PrefixGemma"],
+            "marker_tokens": len(self._marker),
+            "is_mm_prefix_lm": True,  # only attention back ends that honour a two-way range may be chosen
+            "head_dtype": "float32",
+            "max_position_embeddings": longest,
+            "query_pre_attn_scalar": model.trunk.head_size,
+            "layer_types": ["full_attention"] * model.trunk.layers,
+        }
+        vllm.ModelRegistry.register_model("PrefixGemma", "egolap.actors.vllm.plugin:PrefixGemma")
+        self._folder = tempfile.TemporaryDirectory(prefix="egolap-vllm-")
+        Path(self._folder.name, "config.json").write_text(json.dumps(settings))
+        self._llm = vllm.LLM(
+            self._folder.name,
+            load_format="dummy",
+            dtype=config.precision,
+            skip_tokenizer_init=True,
+            generation_config="vllm",
+            enable_prompt_embeds=True,
+            enable_prefix_caching=True,  # by which a group shares one prefill
+            enable_chunked_prefill=False,  # the first half of a split prompt could not see the second
+            logprobs_mode="processed_logprobs",  # after the temperature
+            max_model_len=longest,
+            max_num_seqs=min(MAX_SEQUENCES, config.unit_size * config.sampling.group_size),
+            max_num_batched_tokens=min(PREFILLS, config.unit_size) * longest + MAX_SEQUENCES,
+            kv_cache_memory_bytes=int(config.sampling.cache_gib * 2**30),
+            disable_log_stats=True,
+        )
+
+    def load(self, trunk: Mapping[str, Any]) -> None:
+        """Overwrite the weights in place, and forget what was computed with the old ones."""
+        named = (
+            (paligemma.their_name(name).removeprefix(paligemma.TEXT), self._tensor(paligemma.to_theirs(name, tensor)))
+            for name, tensor in trunk.items()
+        )
+        self._llm.apply_model(lambda model: model.load_weights(named))
+        self._forget()
+
+    def draw(
+        self, features: Sequence[Shaped[np.ndarray, "I D"]], prompts: Sequence[list[int]], seeds: Sequence[int]
+    ) -> Completions:
+        """One group for each prompt. vLLM seeds a group's completions with its seed plus 0, 1, 2…"""
+        sampling, shape = self._sampling, (len(prompts), self._sampling.group_size)
+        settings = [
+            self._vllm.SamplingParams(
+                n=sampling.group_size, seed=seed * sampling.group_size, temperature=sampling.temperature,
+                max_tokens=sampling.limit, logprobs=0, flat_logprobs=True, detokenize=False, ignore_eos=True,
+                stop_token_ids=[] if sampling.ignore_eos else [EOS],
+            )
+            for seed in seeds
+        ]  # fmt: skip
+        outputs = self._llm.generate(list(map(self._request, features, prompts)), settings, use_tqdm=False)
+        self._forget()  # so that a unit's result cannot depend on the units before it
+        tokens, logprobs = np.zeros((*shape, sampling.limit), np.int32), np.zeros((*shape, sampling.limit), np.float32)
+        lengths, finished = np.zeros(shape, np.int32), np.zeros(shape, bool)
+        for b, output in enumerate(outputs):
+            for each in output.outputs:
+                g, ids = each.index, each.token_ids
+                tokens[b, g, : len(ids)], logprobs[b, g, : len(ids)] = ids, each.logprobs.logprobs
+                lengths[b, g], finished[b, g] = len(ids), each.finish_reason == "stop"
+        return Completions(tokens, logprobs, lengths, finished)  # type: ignore[arg-type]
+
+    def _request(self, features: Shaped[np.ndarray, "I D"], prompt: list[int]) -> dict[str, Any]:
+        ids = [*prompt, *self._marker]
+        return {
+            "prompt_embeds": self._tensor(np.pad(features, [(0, len(ids)), (0, 0)])),
+            "prompt_token_ids": [PAD] * len(features) + ids,
+            "prompt_is_token_ids": [False] * len(features) + [True] * len(ids),
+            # The cache assumes that a token's keys depend only on those before it. Here they depend on all the prompt.
+            "cache_salt": wire.digest({"features": features, "ids": ids}),
+        }
+
+    def _tensor(self, array: Any) -> Any:
+        """By way of its bits, since torch does not know NumPy's bfloat16."""
+        array = np.array(array)
+        return self._torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(self._torch, array.dtype.name))
+
+    def _forget(self) -> None:
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept its prefix cache")

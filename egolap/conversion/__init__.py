@@ -1,0 +1,1 @@
+"""Checkpoints from, and to, the layouts of transformers and openpi."""

@@ -1,0 +1,89 @@
+"""`egolap import` and `egolap export`."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import platformdirs
+import xxhash
+from tqdm import tqdm
+
+from egolap import files, hub
+from egolap.checkpoints import manifest, store
+from egolap.config import loading
+from egolap.conversion import openpi, paligemma
+from egolap.conversion.vocabulary import read_tokenizer
+from egolap.errors import UserError
+
+PALIGEMMA = "google/paligemma-3b-pt-224"
+WANTED = ["*.json", "*.safetensors", "tokenizer.model", "params/*", "assets/*"]
+log = logging.getLogger(__name__)
+
+
+def import_checkpoint(
+    source: files.PathLike,
+    out: files.PathLike,
+    like: str | None = None,
+    tokenizer: files.PathLike | None = None,
+    overrides: Iterable[str] = (),
+) -> dict[str, Any]:
+    """`overrides` change what the source does not record, such as `model.expert.steps`."""
+    with files.new_folder(out) as scratch:
+        folder = hub.fetch(source, "model", WANTED)
+        reader: openpi.Reader | paligemma.Reader
+        if (folder / "params").is_dir():
+            reader = openpi.Reader(folder, like or Path(source).name)
+        elif (folder / "config.json").is_file():
+            reader = paligemma.Reader(folder)
+        else:
+            raise UserError(f"{source} holds neither config.json (PaliGemma) nor params/ (openpi); give such a folder")
+        words = read_tokenizer(tokenizer or (folder if any(folder.glob("tokenizer.*")) else PALIGEMMA))
+        fields = loading.override(reader.card(words).model_dump(), overrides)
+        card = manifest.Card.parse(fields, "overrides")
+        tensors = tqdm(reader.tensors(card.model), "tensors", disable=None)
+        store.write_streamed(files.path(scratch), map(_finite, tensors), card)
+    checkpoint = manifest.Checkpoint.open(out)
+    shapes = [array.shape for array in store.Stored(checkpoint.folder / manifest.WEIGHTS).arrays.values()]
+    return {
+        "checkpoint": str(checkpoint.folder),
+        "source_tensors": reader.count,
+        "parameters": sum(int(np.prod(shape)) for shape in shapes),
+        "vocabulary": card.model.trunk.vocabulary,
+        "chunk": "{} × {}".format(*card.model.expert.chunk) if card.embodiments else None,
+        "embodiments": list(card.embodiments),
+        "weights_digest": checkpoint.weights_digest,
+    }
+
+
+def imported(source: str) -> Path:
+    """A checkpoint of `source` in the user's cache, made if it is not there."""
+    folder = hub.fetch(source, "model", WANTED)
+    state = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(folder.rglob("*"))]
+    out = platformdirs.user_cache_path("egolap") / "imported" / xxhash.xxh3_64_hexdigest(repr(state).encode())
+    if not out.exists():
+        log.info("importing %s into %s", source, out)
+        import_checkpoint(folder, out)
+    return out
+
+
+def export_checkpoint(
+    checkpoint: files.PathLike, out: files.PathLike, layout: Literal["transformers", "openpi"] = "transformers"
+) -> dict[str, Any]:
+    with files.new_folder(out) as folder:
+        found = manifest.find(checkpoint)
+        stored = store.Stored(found.folder / manifest.WEIGHTS)
+        written = (paligemma.write if layout == "transformers" else openpi.write)(folder, found.card, stored)
+    left = sorted({name.split(".")[0] for name in stored.arrays.keys() - written})
+    return {"folder": str(out), "format": layout, "step": found.step, "tensors": len(written), "left_out": left}
+
+
+def _finite(named: tuple[str, np.ndarray]) -> tuple[str, np.ndarray]:
+    if not all(np.isfinite(rows).all() for rows in _slices(named[1])):
+        raise UserError(f"the source's tensor for {named[0]} holds NaN or infinity; fetch it again")
+    return named
+
+
+def _slices(tensor: np.ndarray) -> Iterator[np.ndarray]:
+    yield from np.array_split(tensor, 1 + tensor.nbytes // store.CHUNK_BYTES)

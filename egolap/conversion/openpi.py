@@ -1,0 +1,150 @@
+"""openpi-style checkpoints, such as LAP-3B and π0.5: an Orbax tree in `params/`, and statistics in `assets/`."""
+
+import functools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import tokenizers
+
+from egolap import files
+from egolap.checkpoints import store
+from egolap.checkpoints.manifest import TOKENIZER, Card, Embodiment
+from egolap.config.model import Conventions, ModelConfig
+from egolap.conversion import inventory, openpi_layout
+from egolap.data.episode import CAMERAS
+from egolap.data.statistics import Range, Statistics
+from egolap.errors import UserError
+from egolap.model import weights
+
+CARD, STATISTICS = "egolap.json", "norm_stats.json"
+
+
+class Release(NamedTuple):
+    """What openpi keeps in its code, not in a checkpoint."""
+
+    steps: int
+    cameras: int
+    conventions: Conventions
+
+
+LAP = Conventions(action_marker="", reason_marker="", rotation_step_deg=10)
+RELEASES = {
+    "LAP-3B": Release(16, 2, LAP),
+    "LAP-3B-Libero": Release(10, 2, LAP),
+    "pi05_base": Release(50, 3, Conventions(prompt="pi05")),
+    "pi05_droid": Release(15, 2, Conventions(prompt="pi05")),
+    "pi05_libero": Release(10, 2, Conventions(prompt="pi0")),
+}
+
+
+class Reader:
+    def __init__(self, folder: Path, like: str) -> None:
+        if like not in RELEASES and not (folder / CARD).exists():
+            raise UserError(
+                f"openpi's files omit the prompt and chunk length; pass --like and one of {', '.join(RELEASES)}"
+            )
+        self._folder, self._like, self._orbax = folder, like, ocp.PyTreeCheckpointHandler()
+        try:
+            tree = self._orbax.metadata(files.path(folder / "params")).tree
+        except (OSError, ValueError, KeyError):
+            raise UserError(f"{folder / 'params'} is not a whole Orbax checkpoint; complete the download") from None
+        entries = [([part.key for part in path], leaf) for path, leaf in jax.tree.leaves_with_path(tree)]
+        # A training run's names all end in "value".
+        self._leaves = {"/".join(path[1:]).removesuffix("/value"): (path, leaf) for path, leaf in entries}
+        self._shapes = {name: tuple(leaf.shape) for name, (_, leaf) in self._leaves.items()}
+        self.count = len(entries)
+
+    def card(self, tokenizer: tokenizers.Tokenizer) -> Card:
+        if (self._folder / CARD).exists():
+            fields = json.loads((self._folder / CARD).read_bytes())
+            return Card.parse(fields | {"tokenizer": tokenizer.to_str()}, str(self._folder / CARD))
+        try:
+            sizes, release = openpi_layout.sizes(self._shapes), RELEASES[self._like]
+        except KeyError as error:
+            raise UserError(f"{self._folder} lacks {error}; egolap imports LAP and π0.5 with their expert") from None
+        sizes["expert"]["steps"] = release.steps
+        model = ModelConfig.parse(sizes, str(self._folder))
+        if tokenizer.get_vocab_size() > model.trunk.vocabulary:
+            raise UserError("the tokenizer has more tokens than the model; name its own with --tokenizer")
+        robots = {
+            file.parent.name: Embodiment(frame="base", cameras=list(CAMERAS[: release.cameras]), statistics=_read(file))
+            for file in sorted((self._folder / "assets").rglob(STATISTICS))
+        }
+        if not robots:
+            raise UserError(f"{self._folder} has no assets/*/{STATISTICS}; complete the download")
+        if release.conventions == LAP and len(robots) == 1:  # its statistics are those of one arm's poses
+            robots = {"one-arm": robots.popitem()[1]}
+        return Card(model=model, conventions=release.conventions, embodiments=robots, tokenizer=tokenizer.to_str())
+
+    def tensors(self, model: ModelConfig) -> Iterator[tuple[str, np.ndarray]]:
+        leaves, layout = openpi_layout.leaves(model), weights.layout(model)
+        expected = {name: leaf.shape(layout[leaf.names[0]].shape) for name, leaf in leaves.items()}
+        inventory.check(self._folder, self._shapes, expected)
+        for name, leaf in leaves.items():
+            # Copies, so that a stack is freed before the next is read.
+            yield from zip(leaf.names, map(np.copy, leaf.split(self._restore(name))), strict=True)
+
+    def _restore(self, name: str) -> np.ndarray:
+        path, entry = self._leaves[name]
+        wanted, how = (_nested({tuple(path): leaf}) for leaf in (entry, ocp.RestoreArgs(np.ndarray)))
+        try:
+            request = ocp.args.PyTreeRestore(wanted, restore_args=how, partial_restore=True)
+            return jax.tree.leaves(self._orbax.restore(files.path(self._folder / "params"), args=request))[0]
+        except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception
+            raise UserError(f"{self._folder}: {name} is damaged; complete the download") from error
+
+
+def write(folder: Path, card: Card, stored: store.Stored) -> set[str]:
+    """Returns the names that were written. openpi wants one tree, so the model must fit in memory once."""
+    if not card.embodiments:
+        raise UserError("this checkpoint has no action expert, which openpi needs; run `egolap pretrain` from it first")
+    arrays = {}
+    for name, leaf in openpi_layout.leaves(card.model).items():
+        first = stored.arrays[leaf.names[0]]
+        stack = np.empty((len(leaf.names), *first.shape), first.dtype)
+        for index, ours in enumerate(leaf.names):
+            stack[index] = stored.read([ours])[ours]
+        arrays["params", *name.split("/")] = leaf.join(stack)
+    store.write_tree(files.path(folder / "params"), _nested(arrays))
+    for name, robot in card.embodiments.items():
+        (assets := folder / "assets" / name.replace("/", "_")).mkdir(parents=True)
+        ranges = {key: _quantiles(limits) for key, limits in robot.statistics}
+        (assets / STATISTICS).write_text(json.dumps({"norm_stats": ranges}, indent=1))
+    (folder / CARD).write_text(card.model_dump_json(exclude={"tokenizer"}, indent=1), encoding="utf-8")
+    (folder / TOKENIZER).write_text(card.tokenizer, encoding="utf-8")
+    return set(weights.layout(card.model))
+
+
+def _nested(leaves: dict[tuple[str, ...], Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for (*branches, last), leaf in leaves.items():
+        functools.reduce(lambda node, key: node.setdefault(key, {}), branches, tree)[last] = leaf
+    return tree
+
+
+def _quantiles(limits: Range) -> dict[str, list[float]]:
+    """openpi demands a mean and σ too. These give the same scaling as the percentiles."""
+    low, high = np.array(limits.low), np.array(limits.high)
+    return {
+        "q01": limits.low,
+        "q99": limits.high,
+        "mean": ((low + high) / 2).tolist(),
+        "std": ((high - low) / 2).tolist(),
+    }
+
+
+def _read(file: Path) -> Statistics:
+    def limits(entry: dict[str, list[float]]) -> Range:
+        used = len(np.trim_zeros(np.abs([entry["q01"], entry["q99"]]).sum(0), "b"))  # the rest is padding
+        return Range(low=entry["q01"][:used], high=entry["q99"][:used])
+
+    try:
+        found = json.loads(file.read_bytes())["norm_stats"]
+        return Statistics(state=limits(found.get("state_eef_pose") or found["state"]), actions=limits(found["actions"]))
+    except (ValueError, LookupError, TypeError):
+        raise UserError(f"{file} needs q01 and q99 of the state and of the actions; fetch it again") from None

@@ -1,0 +1,85 @@
+"""The messages of openpi's and LAP's clients, as a policy's requests."""
+
+from typing import Annotated, Any
+
+import msgpack
+import numpy as np
+import pydantic
+
+from egolap import wire
+from egolap.data.episode import Camera
+from egolap.errors import UserError
+from egolap.language.prompt import FRAME_NAMES
+from egolap.policy import Answer, Mode, Policy, Request
+
+IMAGE_KEYS: dict[str, Camera] = {
+    "base_0_rgb": "base", "left_wrist_0_rgb": "left_wrist", "right_wrist_0_rgb": "right_wrist",
+    "base": "base", "left_wrist": "left_wrist", "right_wrist": "right_wrist",
+    "exterior_image_1_left": "base", "wrist_image_left": "left_wrist",  # openpi's DROID client
+    "image": "base", "wrist_image": "left_wrist",  # and its LIBERO client
+}  # fmt: skip
+DROID_STATE = ("joint_position", "gripper_position")
+FRAMES = {words: frame for frame, words in FRAME_NAMES.items()}
+
+
+class Message(pydantic.BaseModel):
+    """Other keys are ignored, as openpi does."""
+
+    prompt: str
+    observation: dict[str, Any] = {}
+    frame_description: str | None = None
+    embodiment: str | None = None
+    text: Mode | None = None
+    seed: Annotated[int, pydantic.Field(ge=0)] | None = None
+
+
+def metadata(policy: Policy) -> dict[str, Any]:
+    robots = {
+        name: {"frame": robot.frame, "cameras": robot.cameras, "state_size": robot.state_size}
+        for name, robot in policy.robots.items()
+    }
+    return {"embodiments": robots, "action_horizon": policy.card.model.expert.steps, "text": policy.modes}
+
+
+def read_request(frame: bytes | str) -> tuple[Request, Mode | None]:
+    try:
+        fields = wire.decode(frame) if isinstance(frame, bytes) else None
+    except (ValueError, TypeError, LookupError, OverflowError, SyntaxError, msgpack.UnpackException):
+        fields = None
+    if not isinstance(fields, dict):
+        raise UserError("a request is one binary msgpack map, with arrays packed as openpi-client packs them")
+    try:
+        message = Message.model_validate(fields)
+    except pydantic.ValidationError as error:
+        raise UserError("{loc[0]}: {msg}".format_map(error.errors(include_input=False)[0])) from None
+    values = {str(key).removeprefix("observation/"): value for key, value in fields.items()} | message.observation
+    images = {camera: _pixels(key, values[key]) for key, camera in IMAGE_KEYS.items() if values.get(key) is not None}
+    # Clients send a wrist camera that they lack as zeros.
+    images = {camera: image for camera, image in images.items() if image.any()} or images
+    if message.frame_description not in (None, *FRAMES):
+        raise UserError(f"frame_description must be one of: {', '.join(FRAMES)}")
+    action_frame = FRAMES.get(message.frame_description or "")
+    return Request(message.prompt, images, _state(values), message.embodiment, action_frame, message.seed), message.text
+
+
+def write_reply(answer: Answer) -> dict[str, Any]:
+    """LAP's clients look for the language action under `reasoning`."""
+    return answer._asdict() | {"reasoning": answer.language_action}
+
+
+def _pixels(key: str, image: Any) -> np.ndarray:
+    if not isinstance(image, np.ndarray) or image.dtype.kind not in "uf":
+        raise UserError(f"{key} must be an array of uint8, or of floats from 0 to 1")
+    if image.dtype.kind == "u":
+        return image
+    if not ((image >= 0) & (image <= 1)).all():
+        raise UserError(f"{key} holds floats, which must lie from 0 to 1")
+    return (255 * image).astype(np.uint8)
+
+
+def _state(values: dict[str, Any]) -> np.ndarray:
+    try:
+        parts = [values["state"]] if "state" in values else [values[key] for key in DROID_STATE]
+        return np.concatenate([np.atleast_1d(np.asarray(part, np.float32)) for part in parts])
+    except (KeyError, ValueError, TypeError, OverflowError):
+        raise UserError("observation needs a state, which is an array of numbers") from None
