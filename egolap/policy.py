@@ -11,10 +11,10 @@ from jaxtyping import Float, UInt8
 
 from egolap import files
 from egolap.checkpoints import manifest, store
-from egolap.checkpoints.manifest import Embodiment
 from egolap.config.jobs import SamplingConfig
 from egolap.config.model import ModelConfig
 from egolap.data import loader
+from egolap.data.embodiments import Embodiment
 from egolap.data.episode import CAMERAS, Camera
 from egolap.data.images import letterbox
 from egolap.errors import UserError
@@ -119,7 +119,7 @@ class Policy:
         request = Request(
             "", {robot.cameras[0]: np.zeros((8, 8, 3), np.uint8)}, np.zeros(robot.state_size), name, seed=0
         )
-        for mode in self.modes or [None]:
+        for mode in (None, *self.modes):
             self.answer([request], mode)
 
     def _named(self, name: str | None) -> dict[str, Embodiment]:

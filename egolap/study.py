@@ -9,7 +9,7 @@ import numpy as np
 from egolap import comparison, files, plan
 from egolap.checkpoints import manifest
 from egolap.config.jobs import GrpoConfig, PretrainConfig
-from egolap.data.dataset import Dataset
+from egolap.data.mixture import Mixture
 from egolap.errors import UserError
 from egolap.orchestrator.grpo import grpo
 from egolap.orchestrator.pretraining import pretrain
@@ -32,7 +32,7 @@ def study(
     """Every part is an ordinary run, so running the study again resumes it, and more seeds extend it."""
     root = files.path(out)
     dataset = _dataset(supervised, root / "data")
-    data, arms = str(dataset.folder), {name: list[RunFolder]() for name in (*ARMS, CONTROL, START)}
+    data, arms = str(dataset.location), {name: list[RunFolder]() for name in (*ARMS, CONTROL, START)}
     windows = [dataset.train[position] for position in dataset.train.spread(SAMPLED_WINDOWS)]
     if not any(window.rationale for window in windows):
         raise UserError(f"{data} has no rationales, so the arms would not differ; add them with `egolap annotate`")
@@ -53,20 +53,20 @@ def study(
     return comparison.compare_arms(arms, root / "comparison.html", data, observations)
 
 
-def _dataset(config: PretrainConfig, simulated: files.PathLike) -> Dataset:
+def _dataset(config: PretrainConfig, simulated: files.PathLike) -> Mixture:
     if config.data:
-        return Dataset(config.data)
+        return Mixture(config.data)
     if not config.simulated_episodes:
         raise UserError("no data was given; pass --data DIR, made by `egolap data prepare`")
     from egolap.sim.demonstrations import simulate  # only this needs MuJoCo
 
-    return simulate(config.simulated_episodes, simulated)
+    return Mixture(simulate(config.simulated_episodes, simulated).folder)
 
 
-def _control(config: PretrainConfig, baseline: RunFolder, dataset: Dataset) -> PretrainConfig:
+def _control(config: PretrainConfig, baseline: RunFolder, dataset: Mixture) -> PretrainConfig:
     """As many supervised steps as take the baseline's FLOPs, on a new pass of the same schedule."""
     card, rows, rl = manifest.find(baseline.path).card, baseline.rows(), baseline.info().config
-    encoder, cameras = card.encoder(dataset), len(dataset.info.cameras)
+    encoder, cameras = card.encoder(dataset), dataset.cameras
     windows = [dataset.train[position] for position in dataset.train.spread(SAMPLED_WINDOWS)]
     prompt = round(np.mean([len(encoder.observation(window).prompt) for window in windows]))
     lengths = [[len(encoder.codec.target(encoder.target(w).action, r)[0]) for r in ("", w.rationale)] for w in windows]

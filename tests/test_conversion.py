@@ -26,6 +26,7 @@ from egolap.config.model import ModelConfig, VisionConfig
 from egolap.conversion import paligemma
 from egolap.data import images, loader
 from egolap.data.dataset import Dataset
+from egolap.data.mixture import Mixture
 from egolap.errors import UserError
 from egolap.language.tokens import ECHO, SPECIAL, Codec
 from egolap.model import expert, tree, vision, weights
@@ -265,7 +266,7 @@ def test_the_openpi_layout_round_trips_and_lap_trains_on(lap, tmp_path):
         tmp_path / "sft",
     )
     assert rows(tmp_path / "sft")[0]["flow_loss"] > 0
-    encoder = first.card.encoder(Dataset(tmp_path / "set"))
+    encoder = first.card.encoder(Mixture(tmp_path / "set"))
     window, limits = Dataset(tmp_path / "set").train[0], first.card.embodiments["one-arm"].statistics.actions
     np.testing.assert_allclose(limits.restore(encoder.actions(window))[:, 2], -np.arange(1, 17) / 160, atol=1e-6)
 

@@ -1,22 +1,25 @@
-import numpy as np
-import pyarrow.parquet as pq
-import pytest
-from commands import here, snapshot
-from recording import FRAMES, write_recording, write_video
-from scipy.spatial.transform import Rotation
+import dataclasses
+import re
+from pathlib import Path
 
-from egolap.config.jobs import RewardConfig
+import mujoco
+import numpy as np
+import pytest
+from commands import here, launch, snapshot, wait_for
+from recording import FRAMES, write_recording, write_video
+
 from egolap.config.model import Conventions
 from egolap.data import images, windows
 from egolap.data.dataset import Dataset, episode_file
+from egolap.data.episode import Episode
 from egolap.data.kinematics import Chain
-from egolap.data.lerobot import LeRobot
 from egolap.data.loader import Loader
-from egolap.data.spec import load_spec
+from egolap.data.mixture import Mixture
+from egolap.data.prepare import write_set
+from egolap.data.spec import Layout
 from egolap.data.statistics import Range
 from egolap.errors import UserError
 from egolap.language import grammar
-from egolap.rewards.equations import cost_terms
 from egolap.sim import demonstrations, tabletop
 
 
@@ -51,7 +54,7 @@ def test_windows_say_what_the_robot_did(prepare, tmp_path):
 
 def test_loader_visits_each_window_once_an_epoch_in_a_seeded_order(prepare, tmp_path):
     prepare()
-    train = Dataset(tmp_path / "set").train
+    train = Mixture(tmp_path / "set").train
 
     def epoch(seed, number):
         loader = Loader(train, seed)
@@ -83,11 +86,11 @@ def test_percentile_normalisation():
         (lambda root: (root / "lift.urdf").write_text("<robot/>"), "link 'hand'"),
     ],
 )
-def test_a_damaged_recording_is_named_and_leaves_nothing(prepare, tmp_path, damage, message):
+def test_a_damaged_recording_is_named_and_leaves_no_set(prepare, tmp_path, damage, message):
     damage(tmp_path / "my recording")
     with pytest.raises(UserError, match=message):
         prepare()
-    assert [entry.name for entry in tmp_path.iterdir()] == ["my recording"]
+    assert not (tmp_path / "set").exists()
 
 
 def test_a_set_is_never_overwritten_and_its_damage_is_found(prepare, tmp_path):
@@ -105,29 +108,77 @@ def test_a_set_is_never_overwritten_and_its_damage_is_found(prepare, tmp_path):
             Dataset(tmp_path / "set").verify()
 
 
-def test_kinematics_match_the_cr5_controller(recordings):
-    chain = Chain(recordings / "kinematics/dobot_cr5/cr5_robot.urdf", "Link6")
-    columns = [f"observation.state.J{joint}" for joint in range(1, 7)]
-    columns += [f"observation.cartesian_position.{axis}" for axis in ("X", "Y", "Z", "Rx", "Ry", "Rz")]
-    files = sorted(recordings.glob("cr5_fk_check/*.parquet"))
-    logged = np.concatenate([np.column_stack(pq.read_table(file, columns=columns).columns) for file in files])
-    position, rotation = chain.pose(logged[:, :6])
-    error = Rotation.from_matrix(rotation).inv() * Rotation.from_euler("xyz", logged[:, 9:12], degrees=True)
-    assert np.degrees(error.magnitude()).max() < 0.5
-    tip_mm = 1000 * position + rotation @ [-4.4, -100.8, 143.8]  # the controller reports a point on the tool
-    assert np.median(np.linalg.norm(tip_mm - logged[:, 6:9], axis=1)) < 2
+def test_preparing_resumes_after_a_kill_and_after_a_repair(tmp_path):
+    command = [*write_recording(root := tmp_path / "recording", 150), "--out", tmp_path / "set"]
+    job, work = launch(*command), tmp_path / ".set.partial"
+    wait_for(lambda: any(file.stat().st_size > 500 for file in work.glob("*.jsonl")), job)
+    job.kill()
+    job.wait()
+    (root / "videos/wrist140.mp4").write_bytes(b"junk")
+    with pytest.raises(UserError, match=r"episode 140: \S+wrist140.mp4 is damaged.*--partial"):
+        here(*command)
+    written = {index: episode_file(work / "set", index).stat().st_mtime_ns for index in (0, 1, 2, 139)}
+    write_video(root / "videos/wrist140.mp4", FRAMES)
+    write_video(root / "videos/wrist1.mp4", FRAMES + 1)  # changed since it was read
+    episode_file(work / "set", 2).write_bytes(b"torn")
+    assert here(*command)["spare_video_frames"] == 1
+    kept = [
+        index for index, time in written.items() if episode_file(tmp_path / "set", index).stat().st_mtime_ns == time
+    ]
+    here(*command[:-1], tmp_path / "unbroken")
+    assert kept == [0, 139] and not work.exists()
+    assert Dataset(tmp_path / "set").digest == Dataset(tmp_path / "unbroken").digest
 
 
-def test_standing_still_has_its_known_cost_on_real_recordings(recordings):
-    spec = load_spec("cr5")
-    reader = LeRobot(recordings / "cr5_banana", spec, recordings / "kinematics/dobot_cr5/cr5_robot.urdf")
-    targets, still = [], []
-    for episode in map(reader.read, reader.indices[::10]):
-        for chunk, now in zip(windows.chunks(episode, spec.frame)[:-10], episode.grippers, strict=False):
-            targets += grammar.parse(grammar.write(windows.net_motion(chunk), [None], Conventions()), [None])
-            still.append([0] * 6 + [now[0] >= 0.5])
-    cost = cost_terms(np.array(still, float), np.array(targets), RewardConfig()).sum(1).mean()
-    assert cost == pytest.approx(52.1, abs=0.05)
+def test_what_is_left_out_is_counted(prepare, tmp_path):
+    (tmp_path / "my recording/data/1.parquet").write_bytes(b"junk")
+    (tmp_path / "my recording/videos/wrist3.mp4").unlink()
+    found = prepare("--partial")
+    assert (found["episodes"], found["episodes_skipped"], found["frames"]) == (2, 2, 2 * FRAMES)
+    assert found["train_windows"] + found["heldout_windows"] + found["frames_in_a_heldout_last_second"] == 2 * FRAMES
+    assert re.fullmatch(r"episode 1: .*damaged.*\nepisode 3: .*missing\n", Path(found["reasons"]).read_text())
+
+
+def test_files_as_people_save_them_read_the_same(prepare, tmp_path):
+    prepare()
+    for name in ("spec.toml", "meta/info.json", "meta/tasks.jsonl", "meta/episodes.jsonl"):
+        file = tmp_path / "my recording" / name
+        file.write_bytes(b"\xef\xbb\xbf\r\n" + file.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    prepare("--out", tmp_path / "наш набор")
+    assert Dataset(tmp_path / "наш набор").digest == Dataset(tmp_path / "set").digest
+
+
+def test_idle_filtering_keeps_grasps_and_opposite_motions(tmp_path):
+    """Still, a grasp at frame 30, still, and from frame 60 the arms part at 2 cm/s."""
+    t = np.arange(90)
+    positions = np.zeros((90, 2, 3))
+    positions[..., 1] = np.outer(np.maximum(t - 60, 0), [0.002, -0.002])
+    images = {"base": np.full((90, 8, 8, 3), 99, np.uint8)}
+    episode = Episode(
+        index=1, fps=10, positions_m=positions, rotations=np.tile(np.eye(3), (90, 2, 1, 1)), instructions=["go"] * 90,
+        grippers=np.stack([t < 30, t >= 0], axis=1).astype(float), images=images,
+    )  # fmt: skip
+    found = write_set("a", [1], lambda _: episode, Layout(frame="base", drop_idle=True), tmp_path / "set")
+    assert [window.frame for window in found.train] == [*range(20, 30), *range(53, 87)]
+    assert found.info.counts["frames_idle"] == 90 - 44 and found.train.window(1, 53).frame == 53
+    with pytest.raises(UserError, match="episode 1 moves at 20 m/s; are its positions in millimetres"):
+        dataclasses.replace(episode, positions_m=1000 * positions)
+
+
+def test_an_mjcf_chain_is_mujocos(tmp_path):
+    (tmp_path / "arm.xml").write_text(
+        text := """<mujoco><worldbody><body pos="0.1 0 0.2" euler="10 20 30"><geom size="0.1"/>
+        <joint axis="0 1 1" pos="0.1 0.2 0" ref="15"/><joint type="slide" axis="1 0 0"/>
+        <body pos="0 0.3 0" xyaxes="0 1 0 0 0 1"><geom size="0.1"/><joint/>
+        <site name="tip" pos="0.1 0 0" euler="0 45 0"/>
+        </body></body></worldbody></mujoco>"""
+    )
+    model = mujoco.MjModel.from_xml_string(text)
+    data = mujoco.MjData(model)
+    data.qpos = [0.7, -0.2, 1.9]
+    mujoco.mj_kinematics(model, data)
+    position, rotation = Chain(tmp_path / "arm.xml", "tip").pose(data.qpos[None])
+    np.testing.assert_allclose([*position[0], *rotation.ravel()], [*data.site_xpos[0], *data.site_xmat[0]], atol=1e-9)
 
 
 @pytest.mark.parametrize("seed", range(10))

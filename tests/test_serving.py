@@ -21,6 +21,7 @@ from egolap.checkpoints import manifest, store
 from egolap.data import loader
 from egolap.data.dataset import Dataset
 from egolap.data.episode import CAMERAS
+from egolap.data.mixture import Mixture
 from egolap.errors import UserError
 from egolap.language import grammar
 from egolap.model import expert
@@ -81,7 +82,9 @@ def message(seen, **changes):
 def test_the_policy_sees_what_training_saw_and_answers_in_physical_units(sft, policy, seen):
     dataset, found = Dataset(sft / "data"), manifest.find(sft)
     tensors, model, limits = store.load(found.folder / "weights"), found.card.model, dataset.info.statistics.actions
-    views = loader.stack([found.card.encoder(dataset).observation(dataset.train[20])], model.vision.image_size)
+    views = loader.stack(
+        [found.card.encoder(Mixture(sft / "data")).observation(dataset.train[20])], model.vision.image_size
+    )
     noise = np.random.default_rng(3).standard_normal((1, 30, 14), np.float32)
     prefix = jax.jit(functools.partial(encode, model))(tensors, views)
     normalised = jax.jit(functools.partial(expert.integrate, model))(tensors, prefix, noise)[0]

@@ -13,7 +13,7 @@ from recording import write_recording
 from egolap import wire
 from egolap.checkpoints import manifest, store
 from egolap.config.jobs import PretrainConfig, RewardConfig
-from egolap.data.dataset import Dataset
+from egolap.data.mixture import Mixture
 from egolap.errors import JobError, UserError
 from egolap.pretrain.examples import make_examples
 from egolap.rewards.lines import Line, score_lines
@@ -35,10 +35,10 @@ def test_pretraining_learns_text_and_actions(sft):
 
 
 def test_dropouts_have_the_papers_rates(sft):
-    dataset, count = Dataset(sft / "data"), 2000
+    dataset, count = Mixture(sft / "data"), 2000
     encoder = manifest.find(sft).card.encoder(dataset)
     generators = [np.random.default_rng(index) for index in range(count)]
-    batch = make_examples(PretrainConfig(), encoder, dataset.info.cameras, 8, [dataset.train[0]] * count, generators)
+    batch = make_examples(PretrainConfig(), encoder, dataset.cameras, 8, [dataset.train[0]] * count, generators)
     reasons, supervised = batch.text[:, 0] == encoder.codec.marker("reasoning")[0], batch.supervised[:, 0]
     np.testing.assert_allclose([reasons.mean(), (reasons & supervised).mean()], [0.5, 0.25], atol=0.03)
     np.testing.assert_allclose(batch.blank.mean(0), [0, 0.1, 0.1], atol=0.02)

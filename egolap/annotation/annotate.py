@@ -77,7 +77,9 @@ def annotate(source: files.PathLike, out: files.PathLike, config: AnnotatorConfi
         with filelock.FileLock(f"{file}.lock", timeout=0), contextlib.closing(Labels(file, scope)) as labels:
             counts = _label(dataset, config, annotator, labels)
             credit = f"model-labelled by {config.model}"
-            prepare.relabel(dataset, out, lambda episode, frames: _spread(labels.of(episode), frames), credit)
+            prepare.relabel(
+                dataset, out, lambda episode, frames: {"rationale": _spread(labels.of(episode), frames)}, credit
+            )
     except filelock.Timeout:
         raise UserError(f"another job is annotating into {out}; wait for it") from None
     except sqlite3.Error as error:
@@ -121,11 +123,11 @@ def _requests(dataset: Dataset, config: AnnotatorConfig, labels: Labels) -> Iter
         for frame in anchors(np.stack([window.state for window in episode]), stride):
             window = episode[frame]
             history.append(grammar.write(windows.net_motion(window.actions), window.grippers, Conventions()))
-            if frame not in done:
+            if window.frame not in done:
                 yield window, history[-1], history[-1 - HISTORY : -1]
 
 
-def _spread(by_anchor: dict[int, str], frames: int) -> list[str]:
+def _spread(by_anchor: dict[int, str], frames: list[int]) -> list[str]:
     """A frame has the rationale of the anchor that began its segment."""
     starts, texts = list(by_anchor), ["", *by_anchor.values()]
-    return [texts[bisect.bisect_right(starts, frame)] for frame in range(frames)]
+    return [texts[bisect.bisect_right(starts, frame)] for frame in frames]

@@ -45,7 +45,7 @@ def measure(updates: int, overrides: Iterable[str] = ()) -> dict[str, Any]:
         workloads.make_checkpoint(workload, dataset, Path(scratch, "start"))
         # The last steps have less left to sample than the others, so they are not timed.
         steps = WARM_UP + updates + config.fleet.staleness
-        config = config.model_copy(update={"data": str(dataset.folder), "steps": steps})
+        config = config.model_copy(update={"data": str(dataset.location), "steps": steps})
         with (
             open_run(config, Path(scratch, "run"), Path(scratch, "start"), None) as run,
             placed(config) as (site, config),

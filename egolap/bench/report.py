@@ -32,7 +32,7 @@ def measure() -> dict[str, Any]:
     size = config.observations * config.sampling.group_size
     with tempfile.TemporaryDirectory(prefix="egolap-bench-") as scratch:
         dataset = workloads.make_set(workloads.WORKLOADS["bench-small"], config.observations, Path(scratch, "set"))
-        config = config.model_copy(update={"data": str(dataset.folder), "steps": -(-ROLLOUTS // size)})
+        config = config.model_copy(update={"data": str(dataset.location), "steps": -(-ROLLOUTS // size)})
         run = RunFolder(scratch)
         run.write_info(RunInfo(command="grpo", config=config.model_dump(), data_digest=dataset.digest))
         made, logging = [], []
@@ -74,6 +74,6 @@ def _random_step(config: GrpoConfig, dataset: Dataset, rng: np.random.Generator)
             Group(samples=samples, features=logprobs, prompt=[], sampler_logprobs=logprobs, reference_logprobs=logprobs)
         )
     return records.ScoredStep(
-        step=1, version=0, dataset=dataset.info.name, windows=[dataset.train[i] for i in range(config.observations)],
+        step=1, version=0, windows=[dataset.train[i] for i in range(config.observations)],
         targets=[text.target for text in texts], groups=groups, scores=Scorer(RewardConfig()).score(texts),
     )  # fmt: skip

@@ -10,11 +10,12 @@ from jaxtyping import Float
 
 from egolap import wire
 from egolap.checkpoints import manifest
-from egolap.checkpoints.manifest import Card, Embodiment
+from egolap.checkpoints.manifest import Card
 from egolap.config.jobs import CheckpointConfig
 from egolap.config.model import Conventions, ExpertConfig, ModelConfig, TrunkConfig, VisionConfig
-from egolap.data.dataset import Dataset
+from egolap.data import embodiments
 from egolap.data.episode import CAMERAS, Episode
+from egolap.data.mixture import Mixture
 from egolap.data.prepare import write_set
 from egolap.data.spec import Layout
 from egolap.language import prompt, tokens
@@ -54,7 +55,7 @@ def mebibytes(max_rss: int) -> int:
     return max_rss >> (20 if sys.platform == "darwin" else 10)
 
 
-def make_set(workload: Workload, windows: int, folder: Path) -> Dataset:
+def make_set(workload: Workload, windows: int, folder: Path) -> Mixture:
     rng = np.random.default_rng(0)
     count = max(2, windows)
     template = len(prompt.write_prompt("", "base", np.zeros(20)).split())  # the lone comma stands for BOS
@@ -68,17 +69,17 @@ def make_set(workload: Workload, windows: int, folder: Path) -> Dataset:
         images={name: rng.integers(0, 256, (count, size, size, 3), np.uint8) for name in CAMERAS[: workload.cameras]},
         instructions=[" ".join(map(str, rng.integers(0, 999, PROMPT_TOKENS - template))) for _ in range(count)],
     )
-    return write_set("random", [1], lambda _: episode, Layout(frame="base"), folder)
+    return Mixture(write_set("random", [1], lambda _: episode, Layout(frame="base"), folder).folder)
 
 
-def make_checkpoint(workload: Workload, dataset: Dataset, folder: Path) -> Card:
+def make_checkpoint(workload: Workload, dataset: Mixture, folder: Path) -> Card:
     """With one token for each word, most of them numbers."""
     from egolap.checkpoints import store  # the reward service imports this module, and must not wait for JAX
 
     words = [*tokens.SPECIAL, "<unk>", *map(str, range(workload.model.trunk.vocabulary - 4))]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    robots = Embodiment.of(dataset)
+    robots = embodiments.learnt(dataset, {})
     card = Card(model=workload.model, conventions=Conventions(), embodiments=robots, tokenizer=tokenizer.to_str())
     initial = weights.initialise(weights.layout(workload.model), 0)
     initial["trunk.embedding"] *= 0.02 / initial["trunk.embedding"].std()  # as transformers: nearly uniform samples

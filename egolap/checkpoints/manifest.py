@@ -14,12 +14,11 @@ from etils import epath
 from egolap import files
 from egolap.config.base import Settings
 from egolap.config.model import Conventions, ModelConfig
-from egolap.data.dataset import Dataset
-from egolap.data.episode import Camera
+from egolap.data import embodiments
+from egolap.data.embodiments import Embodiment
 from egolap.data.loader import Encoder
-from egolap.data.statistics import Statistics
+from egolap.data.mixture import Mixture
 from egolap.errors import UserError
-from egolap.language.prompt import Frame
 from egolap.language.tokens import Codec
 
 FORMAT = 1
@@ -31,29 +30,12 @@ class DamagedError(UserError):
     pass
 
 
-class Embodiment(Settings):
-    """How a kind of robot was shown to the model."""
-
-    frame: Frame
-    cameras: list[Camera]
-    statistics: Statistics
-
-    @property
-    def state_size(self) -> int:
-        return len(self.statistics.state.low)
-
-    @classmethod
-    def of(cls, dataset: Dataset) -> dict[str, Self]:
-        info = dataset.info
-        return {info.category: cls(frame=info.frame, cameras=info.cameras, statistics=info.statistics)}
-
-
 class Card(Settings):
     """All that is needed, besides weights, to use a model."""
 
     model: ModelConfig
     conventions: Conventions
-    embodiments: dict[str, Embodiment]  # by category
+    embodiments: dict[str, Embodiment]
     tokenizer: str = pydantic.Field(repr=False)
 
     @property
@@ -61,14 +43,17 @@ class Card(Settings):
         """Whether it has been trained on language actions."""
         return bool(self.embodiments) and self.conventions.prompt == "lap"
 
-    def encoder(self, dataset: Dataset) -> Encoder:
-        if (category := dataset.info.category) not in self.embodiments:
-            raise UserError(
-                f"the checkpoint does not fit {dataset.folder}: that set is {category}, and the checkpoint knows "
-                f"only {', '.join(self.embodiments)}; run `egolap pretrain --init` on this set first"
-            )
-        codec = Codec(self.tokenizer, self.conventions)
-        return Encoder(codec, self.embodiments[category].statistics, dataset.info.frame, self.model.expert)
+    def encoder(self, data: Mixture) -> Encoder:
+        known = embodiments.categories(self.embodiments)
+        for dataset in data.sets.values():
+            if (category := dataset.info.category) not in known:
+                raise UserError(
+                    f"the checkpoint does not fit {dataset.folder}: that set is {category}, and the checkpoint knows "
+                    f"only {', '.join(known)}; run `egolap pretrain --init` on this set first"
+                )
+            if (columns := len(dataset.info.statistics.actions.low)) > self.model.expert.size:
+                raise UserError(f"{dataset.folder} has {columns} action columns, which is over model.expert.size")
+        return Encoder(Codec(self.tokenizer, self.conventions), self.model.expert, embodiments.of_sets(data, known))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,7 +35,7 @@ class Stored:
 
     def read(self, names: Container[str], place: Placer | None = None, dtype: str | None = None) -> dict[str, Any]:
         """On devices as `place` says, or else in NumPy."""
-        found = {}
+        found: dict[str, Any] = {}
         for folder, arrays in self._parts.items():
             if wanted := {name: array for name, array in arrays.items() if name in names}:
                 how = {
@@ -59,7 +59,7 @@ def load(
 
 def write_streamed(folder: epath.Path, tensors: Iterable[tuple[str, np.ndarray]], card: Card) -> None:
     """A checkpoint of weights that need not fit in memory together."""
-    digests = {}
+    digests: dict[str, str] = {}
     for index, part in enumerate(in_parts(tensors)):
         digests |= {name: wire.array_digest(tensor) for name, tensor in part.items()}
         write_tree(folder / manifest.WEIGHTS / f"part-{index:03d}", part)

@@ -1,5 +1,6 @@
 """Each command: its arguments, one call into the library, and its output."""
 
+import functools
 import json
 import os
 from importlib.util import find_spec
@@ -27,7 +28,10 @@ Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help=
 Out = Annotated[str, Option(help="The run folder. Running the same command again resumes it.")]
 Run = Annotated[str, Argument(help="A run folder.")]
 Checkpoint = Annotated[str, Argument(help="A checkpoint, or a run for its newest.")]
-Data = Annotated[str | None, Option(help="A prepared set. By default, the one that the run or its source used.")]
+Urdf = Annotated[Path | None, Option(help="The robot's kinematics, as URDF or MJCF.")]
+Data = Annotated[
+    str | None, Option(help="A prepared set, or a mixture's file. By default, the one that the run or its source used.")
+]
 Init = Annotated[str | None, Option(help="The checkpoint, or run, whose weights to start from.")]
 Fork = Annotated[str | None, Option(help="A checkpoint, or run, to continue in --out with changed settings.")]
 HeldOut = Annotated[int, Option(min=2, help="The most held-out observations to evaluate each run on.")]
@@ -46,18 +50,40 @@ def demo(
 
 @data_app.command()
 def prepare(
-    source: Annotated[Path, Argument(help="A LeRobot v2.0 or v2.1 folder.")],
+    source: Annotated[str, Argument(help="Recordings: LeRobot, RLDS, EgoVerse, EgoDex or ABC. A folder or hub name.")],
     spec: Annotated[str, Option(help="A robot preset's name, or a TOML file.")],
-    out: Annotated[Path, Option(help="Where the set goes.")],
+    out: Annotated[Path, Option(help="Where the set goes. Running the same command again resumes it.")],
     overrides: Overrides = None,
-    urdf: Annotated[Path | None, Option(help="The robot's kinematics.")] = None,
+    urdf: Urdf = None,
+    partial: Annotated[bool, Option("--partial", help="Leave out, and count, what is missing or unusable.")] = False,
+    address: Annotated[str, Option(help="A Ray cluster whose nodes all see the source and --out.")] = "",
     as_json: Json = False,
 ) -> None:
     """Cut recordings into one-second windows with their language actions."""
     from egolap.data import prepare
     from egolap.data.spec import load_spec
 
-    show(prepare.prepare(source, load_spec(spec, overrides or ()), out, urdf).summary(), as_json)
+    workers = prepare.on_this_machine
+    if address:
+        from egolap.orchestrator.preparing import on_cluster
+
+        workers = functools.partial(on_cluster, address)
+    show(prepare.prepare(source, load_spec(spec, overrides or ()), out, urdf, partial, workers).summary(), as_json)
+
+
+@data_app.command()
+def inspect(
+    path: Annotated[str, Argument(help="Recordings, a prepared set, or a mixture's file.")],
+    overrides: Overrides = None,
+    spec: Annotated[str | None, Option(help="How to read recordings. By default, a spec is drafted.")] = None,
+    urdf: Urdf = None,
+    out: Annotated[str, Option(help="The picture sheet to write.")] = "sheet.html",
+    as_json: Json = False,
+) -> None:
+    """Say what a source or set holds, and draw frames beside their language actions."""
+    from egolap.report.inspection import inspect
+
+    show(inspect(path, out, spec, overrides or (), urdf), as_json)
 
 
 @app.command()

@@ -10,6 +10,9 @@ def show(result: dict[str, Any], as_json: bool) -> None:
         return
     width = max(map(len, result))
     for key, value in result.items():
+        if isinstance(value, str) and "\n" in value:  # a file, to be copied as it stands
+            print(f"\n{key}:\n\n{value}")
+            continue
         for line in value if isinstance(value, list) else [value]:
             print(f"{key:<{width}}  {_text(line)}")
 

@@ -1,5 +1,6 @@
 """Presets, TOML files and `key=value` overrides."""
 
+import functools
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,8 +19,12 @@ Job = TypeVar("Job", bound=JobConfig)
 
 def load(schema: type[Job], source: PathLike, overrides: Iterable[str] = ()) -> Job:
     """Defaults, then the preset or file `source`, then the overrides."""
-    table = _command_table(find(source, PRESETS), schema.COMMAND, ())
-    return schema.parse(override(table, overrides), str(source))
+    tables = (_with_command(table, file, schema.COMMAND) for table, file in _lineage(source, PRESETS))
+    return schema.parse(override(functools.reduce(_merge, tables), overrides), str(source))
+
+
+def read_extended(source: PathLike, presets: Path) -> Table:
+    return functools.reduce(_merge, (table for table, _ in _lineage(source, presets)))
 
 
 def override(table: Table, overrides: Iterable[str]) -> Table:
@@ -60,22 +65,30 @@ def _parse_toml(text: str, source: str) -> Table:
         raise UserError(f"{source}: not valid TOML: {error}") from None
 
 
-def _command_table(file: Path, command: str, seen: tuple[Path, ...]) -> Table:
-    """What the file extends, then its top-level keys, then its table for this command."""
-    if file.resolve() in seen:
-        raise UserError(f"{file}: 'extends' goes round in a circle")
-    table = read_toml(file)
+def _with_command(table: Table, file: Path, command: str) -> Table:
+    """A file's top-level keys, then its table for this command."""
     sections = {name: table.pop(name, {}) for name in COMMANDS}
     if not isinstance(sections[command], dict):
         raise UserError(f"{file}: '{command}' must be a table, written [{command}]")
-    if "extends" in table:
-        parent = find(str(table.pop("extends")), PRESETS, file.parent)
-        table = _merge(_command_table(parent, command, (*seen, file.resolve())), table)
     return _merge(table, sections[command])
 
 
-def _merge(base: Table, top: Table) -> Table:
-    return base | {
-        key: _merge(base[key], value) if isinstance(value, dict) and isinstance(base.get(key), dict) else value
-        for key, value in top.items()
-    }
+def _lineage(source: PathLike, presets: Path) -> list[tuple[Table, Path]]:
+    """What a file extends, and then the file."""
+    found: list[tuple[Table, Path]] = []
+    while source or not found:
+        file = find(source, presets, found[0][1].parent if found else Path())
+        if any(file.samefile(earlier) for _, earlier in found):
+            raise UserError(f"{file}: 'extends' goes round in a circle")
+        source = str((table := read_toml(file)).pop("extends", ""))
+        found.insert(0, (table, file))
+    return found
+
+
+def _merge(base: Any, top: Any) -> Any:
+    """Tables merge key by key. Into a list, the keys are positions, as in `arms.0.down`."""
+    if isinstance(base, list) and isinstance(top, dict) and top.keys() <= set(map(str, range(len(base)))):
+        return [_merge(item, top[str(i)]) if str(i) in top else item for i, item in enumerate(base)]
+    if isinstance(base, dict) and isinstance(top, dict):
+        return base | {key: _merge(base.get(key), value) for key, value in top.items()}
+    return top

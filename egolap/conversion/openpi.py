@@ -13,9 +13,10 @@ import tokenizers
 
 from egolap import files
 from egolap.checkpoints import store
-from egolap.checkpoints.manifest import TOKENIZER, Card, Embodiment
+from egolap.checkpoints.manifest import TOKENIZER, Card
 from egolap.config.model import Conventions, ModelConfig
 from egolap.conversion import inventory, openpi_layout
+from egolap.data.embodiments import Embodiment
 from egolap.data.episode import CAMERAS
 from egolap.data.statistics import Range, Statistics
 from egolap.errors import UserError

@@ -167,7 +167,7 @@ def write(folder: Path, card: Card, stored: store.Stored) -> set[str]:
             padded = name == "trunk.embedding" and spare is not None
             yield their_name(name), np.concatenate([tensor, spare]) if padded else tensor
 
-    places = {}
+    places: dict[str, str] = {}
     for index, part in enumerate(store.in_parts(tensors()), 1):
         safetensors.numpy.save_file(part, folder / (file := f"model-{index:05d}.safetensors"), {"format": "pt"})
         places |= dict.fromkeys(part, file)

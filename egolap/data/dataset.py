@@ -2,16 +2,18 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pydantic
 import xxhash
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from egolap.config.base import Settings
 from egolap.config.model import ARM_STATE, CHUNK_STEPS
@@ -22,8 +24,8 @@ from egolap.files import PathLike
 from egolap.language.prompt import Frame
 
 FORMAT = 1
-INFO, INDEX = "set.json", "episodes.parquet"
-CHECKED_BYTES = 1 << 30  # on opening, every file's size is checked, and this much of their content
+INFO, INDEX, SKIPPED = "set.json", "episodes.parquet", "skipped.txt"
+CHECKED_FILES, CHECKED_BYTES = 10_000, 1 << 28  # before a job: the sizes of so many, and this much of their content
 OPEN_FILES = 512
 CURE = "run `egolap data prepare` again"
 
@@ -33,17 +35,20 @@ class SetInfo(Settings):
     name: str  # of the recording
     category: str  # names the statistics in a checkpoint
     fps: float
-    rationale_source: str  # who wrote them
+    rationale_source: str = ""  # who wrote them
     frame: Frame
     cameras: list[Camera]
     statistics: Statistics
     index_digest: str  # the index holds each episode's digest, so this identifies the whole content
+    counts: dict[str, int] = {}  # of the frames that were read, and of all that was left out
+    notes: list[str] = []
 
 
 @dataclass(frozen=True, kw_only=True)
 class Window:
     """One observation, and the second of motion that follows it. Nothing is normalised."""
 
+    dataset: str
     episode: int
     frame: int
     instruction: str
@@ -51,6 +56,7 @@ class Window:
     state: Float[np.ndarray, " state"]
     actions: Float[np.ndarray, "steps action"]
     images: list[bytes]
+    cameras: Sequence[str]  # that took them
 
     @property
     def grippers(self) -> list[bool | None]:
@@ -72,13 +78,17 @@ def read_episode(folder: Path, episode: int) -> pa.Table:
     return table
 
 
+def frames_of(table: pa.Table) -> Int[np.ndarray, " windows"]:
+    return table["frame"].to_numpy() if "frame" in table.column_names else np.arange(len(table))
+
+
 class Split:
     """The windows of some episodes, by random access."""
 
-    def __init__(self, folder: Path, index: pa.Table) -> None:
-        self._folder, self.indices = folder, index["episode"].to_numpy()
+    def __init__(self, folder: Path, index: pa.Table, name: str = "", cameras: Sequence[Camera] = ()) -> None:
+        self.folder, self._name, self._cameras = folder, name, cameras
+        self.indices = index["episode"].to_numpy()
         self._starts = np.concatenate([[0], np.cumsum(index["windows"].to_numpy())])
-        self._open = functools.lru_cache(OPEN_FILES)(self._map)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -86,23 +96,21 @@ class Split:
     def __getitem__(self, position: int) -> Window:
         if not 0 <= position < len(self):
             raise IndexError(position)
-        slot = np.searchsorted(self._starts, position, side="right") - 1
-        return self.window(int(self.indices[slot]), int(position - self._starts[slot]))
+        episode, row = self.locate(position)
+        return self._window(int(episode), int(row))
 
-    def window(self, episode: int, row: int) -> Window:
-        columns = self._open(episode)
-        return Window(
-            episode=episode,
-            frame=row,
-            instruction=columns["instruction"][row].as_py(),
-            rationale=columns["rationale"][row].as_py(),
-            state=columns["state"][row].values.to_numpy(),
-            actions=columns["actions"][row].values.to_numpy().reshape(CHUNK_STEPS, -1),
-            images=columns["images"][row].as_py(),
-        )
+    def locate(self, positions: Any) -> tuple[Any, Any]:
+        """The episode and row at a position, or at each of an array of them."""
+        slots = np.searchsorted(self._starts, positions, side="right") - 1
+        return self.indices[slots], positions - self._starts[slots]
+
+    def window(self, episode: int, frame: int) -> Window:
+        """The first that starts at or after `frame`, or else the episode's last."""
+        frames = _mapped(self, episode)["frame"]
+        return self._window(episode, min(int(np.searchsorted(frames, frame)), len(frames) - 1))
 
     def episodes(self) -> Iterator[list[Window]]:
-        for first, end in itertools.pairwise(self._starts):
+        for first, end in itertools.pairwise(np.unique(self._starts)):
             yield [self[position] for position in range(first, end)]
 
     def spread(self, count: int) -> list[int]:
@@ -110,44 +118,72 @@ class Split:
         count = min(count, len(self))
         return [(2 * i + 1) * len(self) // (2 * count) for i in range(count)]
 
-    def _map(self, episode: int) -> dict[str, pa.ChunkedArray]:
-        table = read_episode(self._folder, episode)
-        return dict(zip(table.column_names, table.columns, strict=True))
+    def _window(self, episode: int, row: int) -> Window:
+        columns = _mapped(self, episode)
+        return Window(
+            dataset=self._name,
+            episode=episode,
+            frame=int(columns["frame"][row]),
+            instruction=columns["instruction"][row].as_py(),
+            rationale=columns["rationale"][row].as_py(),
+            state=columns["state"][row].values.to_numpy(),
+            actions=columns["actions"][row].values.to_numpy().reshape(CHUNK_STEPS, -1),
+            images=columns["images"][row].as_py(),
+            cameras=columns["cameras"] or self._cameras,
+        )
+
+
+@functools.lru_cache(OPEN_FILES)  # one bound for all the sets of a mixture
+def _mapped(owner: Split, episode: int) -> dict[str, Any]:
+    table = read_episode(owner.folder, episode)
+    cameras = (table.schema.metadata or {}).get(b"cameras", b"").decode().split()
+    return dict(zip(table.column_names, table.columns, strict=True)) | {"frame": frames_of(table), "cameras": cameras}
 
 
 class Dataset:
-    def __init__(self, folder: PathLike) -> None:
+    def __init__(self, folder: PathLike, name: str = "") -> None:
         self.folder = Path(folder).expanduser().absolute()
         self.info = _read_info(self.folder / INFO)
-        self.index = pq.read_table(pa.py_buffer(_checked(self.folder / INDEX, self.info.index_digest)))
-        self.train, self.heldout = (split(self.folder, self.index, name) for name in ("train", "heldout"))
+        self.name = name or self.info.name
+        _checked(self.folder / INDEX, self.info.index_digest)
+        with pq.ParquetFile(self.folder / INDEX) as reader:
+            self.index = reader.read(use_threads=False)
+        self.train, self.heldout = (
+            split(self.folder, self.index, part, self.name, self.info.cameras) for part in ("train", "heldout")
+        )
 
     @property
     def digest(self) -> str:
-        return xxhash.xxh3_128_hexdigest(self.info.model_dump_json(exclude={"name"}).encode())
+        return xxhash.xxh3_128_hexdigest(self.info.model_dump_json(exclude={"name", "counts", "notes"}).encode())
 
-    def verify(self) -> None:
-        """Find missing and damaged files now, not hours into a job."""
-        budget = CHECKED_BYTES
-        for entry in self.index.to_pylist():
+    def verify(self, share: float = 1.0) -> None:
+        """Find missing and damaged files now, not hours into a job. The effort is bounded, whatever the set's size."""
+        budget, stride = CHECKED_BYTES * share, math.ceil(len(self.index) / (CHECKED_FILES * share))
+        for entry in self.index.take(np.arange(len(self.index))[::-stride]).to_pylist():
             file = episode_file(self.folder, entry["episode"])
             if not file.is_file() or file.stat().st_size != entry["bytes"]:
                 raise UserError(f"{file} is missing or cut short; {CURE}")
             if (budget := budget - entry["bytes"]) >= 0:
                 _checked(file, entry["digest"])
 
-    def summary(self) -> dict[str, int | str]:
+    def summary(self) -> dict[str, Any]:
         return {
             "set": str(self.folder),
+            "category": self.info.category,
+            "frame": self.info.frame,
+            "cameras": " ".join(self.info.cameras),
             "episodes": len(self.index),
-            "heldout_episodes": self.index["split"].to_pylist().count("heldout"),
+            "heldout_episodes": len(self.heldout.indices),
             "train_windows": len(self.train),
             "heldout_windows": len(self.heldout),
+            **self.info.counts,
+            **({"reasons": str(self.folder / SKIPPED)} if "episodes_skipped" in self.info.counts else {}),
+            "notes": self.info.notes,
         }
 
 
-def split(folder: Path, index: pa.Table, name: str) -> Split:
-    return Split(folder, index.filter(index["split"].to_numpy() == name))
+def split(folder: Path, index: pa.Table, part: str, name: str = "", cameras: Sequence[Camera] = ()) -> Split:
+    return Split(folder, index.filter(index["split"].to_numpy() == part), name, cameras)
 
 
 def _read_info(file: Path) -> SetInfo:

@@ -2,35 +2,74 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import Bool, Float, UInt8
 
 from egolap.errors import UserError
 
 Camera = Literal["base", "left_wrist", "right_wrist"]
 CAMERAS: tuple[Camera, ...] = get_args(Camera)
+FASTEST = 8.0  # m/s, at the 90th percentile; a thrown punch is about this
+MAX_FRAMES = 1_000_000
+
+
+class Poses(NamedTuple):
+    positions_m: Float[np.ndarray, "T *arms 3"]
+    rotations: Float[np.ndarray, "T *arms 3 3"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Episode:
-    """Measured tool poses in the base frame, at a steady rate. With two arms, the left comes first."""
+    """Measured tool poses in a fixed frame, at a steady rate. With two arms, the left comes first."""
 
     index: int
     fps: float
     positions_m: Float[np.ndarray, "T A 3"]
-    rotations: Float[np.ndarray, "T A 3 3"]
+    rotations: Float[np.ndarray, "T A 3 3"]  # columns: the tool's forward, left and up
     grippers: Float[np.ndarray, "T A"]  # 1 is open
-    images: Mapping[Camera, Iterable[UInt8[np.ndarray, "height width 3"]]]
+    images: Mapping[Camera, Iterable[UInt8[np.ndarray, "height width 3"] | bytes]]  # RGB, or JPEG or PNG files
     instructions: Sequence[str]  # one for each frame
     rationales: Sequence[str] = ()  # none, or one for each frame; blank where a frame has none
+    head: Poses | None = None  # of a head camera, in the same fixed frame, with the same columns
+    tracked: Bool[np.ndarray, "T A"] | None = None  # false where a hand is missing, and its pose means nothing
 
     def __post_init__(self) -> None:
-        frames = len(self.positions_m)
-        if frames < 2:
-            raise UserError(f"episode {self.index} has {frames} frame(s), which show no motion; remove it")
-        if len(self.instructions) != frames or len(self.rationales) not in (0, frames):
-            raise UserError(f"episode {self.index} needs one instruction, and at most one rationale, for each frame")
-        if not all(np.isfinite(values).all() for values in (self.positions_m, self.rotations, self.grippers)):
-            raise UserError(f"episode {self.index} has NaN or infinite poses; repair or remove it")
+        if problem := self._shape_problem() or self._value_problem():
+            raise UserError(f"episode {self.index} {problem}")
+
+    def _shape_problem(self) -> str | None:
+        frames, arms = len(self.positions_m), np.shape(self.grippers)[-1]
+        if not 2 <= frames <= MAX_FRAMES:
+            return f"has {frames} frame(s), and needs from 2 to {MAX_FRAMES}; remove or split it"
+        shapes = [np.shape(each) for each in (self.positions_m, self.rotations, self.grippers, *(self.head or ()))]
+        expected = [(frames, arms, 3), (frames, arms, 3, 3), (frames, arms), (frames, 3), (frames, 3, 3)]
+        if arms not in (1, 2) or shapes != expected[: len(shapes)]:
+            return "needs positions [frames, arms, 3], rotations [frames, arms, 3, 3] and grippers [frames, arms]"
+        if (
+            isinstance(self.instructions, str)
+            or len(self.instructions) != frames
+            or len(self.rationales) not in (0, frames)
+        ):
+            return "needs one instruction, and at most one rationale, for each frame"
+        if not set(self.images) <= set(CAMERAS):
+            return f"may have only the cameras {', '.join(CAMERAS)}"
+        return None
+
+    def _value_problem(self) -> str | None:
+        if not all(
+            np.isfinite(each).all() for each in (self.positions_m, self.rotations, self.grippers, *(self.head or ()))
+        ):
+            return "has NaN or infinite poses; repair or remove it"
+        if not 0 < self.fps <= 1000:
+            return f"has {self.fps} frames a second; give a rate up to 1000"
+        for turns in (self.rotations, *(self.head or ())[1:]):
+            if np.abs(turns @ turns.mT - np.eye(3)).max() > 0.05 or np.linalg.det(turns).min() < 0:
+                return "has rotations that are not rotation matrices; check their form"
+        if self.grippers.min() < -0.1 or self.grippers.max() > 1.1:
+            return "has grippers outside 0 (closed) to 1 (open); scale them"
+        speeds = np.linalg.norm(np.diff(self.positions_m, axis=0), axis=-1) * self.fps
+        if (speed := np.percentile(speeds.max(1), 90)) > FASTEST:
+            return f"moves at {speed:.0f} m/s; are its positions in millimetres, not metres?"
+        return None

@@ -4,10 +4,15 @@ import base64
 import io
 
 import numpy as np
+import simplejpeg
 from jaxtyping import UInt8
 from PIL import Image
 
+from egolap.errors import UserError
+
 QUALITY = 92
+BLACK = 12  # of 255; no pixel of a black image is brighter
+Picture = bytes | UInt8[np.ndarray, "height width 3"]
 
 
 def fit(width: int, height: int, size: int) -> tuple[int, int]:
@@ -16,32 +21,44 @@ def fit(width: int, height: int, size: int) -> tuple[int, int]:
     return max(1, width * size // longer), max(1, height * size // longer)
 
 
-def compress(pixels: UInt8[np.ndarray, "height width 3"], size: int) -> bytes:
-    image, buffer = Image.fromarray(pixels), io.BytesIO()
-    if max(image.size) > size:
-        image = image.resize(fit(*image.size, size), Image.Resampling.BILINEAR)
-    image.save(buffer, "JPEG", quality=QUALITY, subsampling=0)
-    return buffer.getvalue()
+def compress(picture: Picture, size: int) -> bytes:
+    """A colour JPEG that is no larger than `size`. One that is so already stays as it is."""
+    if isinstance(picture, bytes):
+        header = simplejpeg.decode_jpeg_header(picture) if simplejpeg.is_jpeg(picture) else None
+        if header and max(header[:2]) <= size and header[2] == "YCbCr":
+            return picture
+    elif np.shape(picture)[2:] != (3,) or picture.dtype != np.uint8:
+        raise UserError("each image must be a uint8 array of shape (height, width, 3)")
+    return simplejpeg.encode_jpeg(np.asarray(_resized(picture, size, enlarge=False)), QUALITY, fastdct=False)
 
 
-def letterbox(picture: bytes | UInt8[np.ndarray, "height width 3"], size: int) -> UInt8[np.ndarray, "S S 3"]:
+def letterbox(picture: Picture, size: int) -> UInt8[np.ndarray, "S S 3"]:
     """Resized with its shape kept, and padded with black. An odd pixel goes to the bottom or right."""
-    image = (
-        Image.open(io.BytesIO(picture), formats=["JPEG"]) if isinstance(picture, bytes) else Image.fromarray(picture)
-    )
-    width, height = fit(*image.size, size)
-    image.draft("RGB", (width, height))  # shrinks while decoding
-    canvas = Image.new("RGB", (size, size))
-    canvas.paste(image.resize((width, height), Image.Resampling.BILINEAR), ((size - width) // 2, (size - height) // 2))
-    return np.asarray(canvas)
+    if isinstance(picture, bytes) and max(simplejpeg.decode_jpeg_header(picture)[:2]) == size:
+        picture = simplejpeg.decode_jpeg(picture)
+    if isinstance(picture, bytes) or max(picture.shape[:2]) != size:
+        picture = np.asarray(_resized(picture, size, enlarge=True))
+    canvas, (height, width, _) = np.zeros((size, size, 3), np.uint8), picture.shape
+    top, left = (size - height) // 2, (size - width) // 2
+    canvas[top : top + height, left : left + width] = picture
+    return canvas
+
+
+def is_black(jpeg: bytes) -> bool:
+    return bool(simplejpeg.decode_jpeg(jpeg, min_height=1, min_width=1).max() <= BLACK)
 
 
 def thumbnail(jpeg: bytes, size: int) -> bytes:
-    image, buffer = Image.open(io.BytesIO(jpeg), formats=["JPEG"]), io.BytesIO()
-    image.thumbnail((size, size))
-    image.save(buffer, "JPEG", quality=80)
-    return buffer.getvalue()
+    return simplejpeg.encode_jpeg(np.asarray(_resized(jpeg, size, enlarge=False)), 80, colorsubsampling="420")
 
 
 def data_url(jpeg: bytes) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
+
+
+def _resized(picture: Picture, size: int, enlarge: bool) -> Image.Image:
+    encoded = isinstance(picture, bytes)
+    image = Image.open(io.BytesIO(picture), formats=["JPEG", "PNG"]) if encoded else Image.fromarray(picture)
+    shape = fit(*image.size, size if enlarge else min(size, max(image.size)))
+    image.draft("RGB", shape)  # shrinks while decoding
+    return image.convert("RGB").resize(shape, Image.Resampling.BILINEAR)

@@ -1,7 +1,9 @@
-"""Forward kinematics from a URDF. Meshes are not needed."""
+"""Forward kinematics from a URDF or an MJCF file. Meshes are not needed."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
@@ -11,60 +13,65 @@ from scipy.spatial.transform import Rotation
 from egolap.errors import UserError
 
 KINDS = ("fixed", "revolute", "continuous", "prismatic")
+UNLIMITED = (-np.inf, np.inf)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Joint:
-    kind: str
+    kind: str = "fixed"
     offset: Float[np.ndarray, " 3"]
-    rotation: Float[np.ndarray, "3 3"]
-    axis: Float[np.ndarray, " 3"]
+    rotation: Float[np.ndarray, "3 3"] = field(default_factory=lambda: np.eye(3))
+    axis: Float[np.ndarray, " 3"] = field(default_factory=lambda: np.zeros(3))
+    limits: tuple[float, float] = UNLIMITED
+    zero: float = 0.0  # the value at which the joint is as drawn
 
 
 class Chain:
-    """The joints from a URDF's root to one link."""
+    """The joints from a description's root to one link, body or site."""
 
-    def __init__(self, urdf: Path, link: str) -> None:
+    def __init__(self, description: Path, link: str) -> None:
         try:
-            self._joints = _path_to(ElementTree.parse(urdf).getroot(), link)
+            root = ElementTree.parse(description).getroot()
+            self._joints = list(_from_mjcf(description, link) if root.tag == "mujoco" else _from_urdf(root, link))[::-1]
         except (OSError, ElementTree.ParseError, ValueError) as error:
-            raise UserError(f"{urdf}: not a usable URDF: {error}") from None
-        self.size = sum(joint.kind != "fixed" for joint in self._joints)
+            raise UserError(f"{description}: not a usable URDF or MJCF: {error}") from None
+        moving = [joint for joint in self._joints if joint.kind != "fixed"]
+        self.size, self.limits = len(moving), np.array([joint.limits for joint in moving]).reshape(-1, 2)
+        self.turning = np.array([joint.kind != "prismatic" for joint in moving], bool)
 
     def pose(
-        self, values: Float[np.ndarray, "T joints"], radians_per_unit: float = 1.0
+        self, values: Float[np.ndarray, "T joints"]
     ) -> tuple[Float[np.ndarray, "T 3"], Float[np.ndarray, "T 3 3"]]:
+        """From radians and metres."""
         position, rotation = np.zeros((len(values), 3)), np.tile(np.eye(3), (len(values), 1, 1))
         columns = iter(values.T)
         for joint in self._joints:
             position, rotation = position + rotation @ joint.offset, rotation @ joint.rotation
             if joint.kind == "prismatic":
-                position += rotation @ joint.axis * next(columns)[:, None]
+                position += rotation @ joint.axis * (next(columns) - joint.zero)[:, None]
             elif joint.kind != "fixed":
-                turn = Rotation.from_rotvec(np.outer(next(columns) * radians_per_unit, joint.axis))
-                rotation = rotation @ turn.as_matrix()
+                rotation = rotation @ Rotation.from_rotvec(np.outer(next(columns) - joint.zero, joint.axis)).as_matrix()
         return position, rotation
 
 
-def _path_to(robot: ElementTree.Element, link: str) -> list[Joint]:
+def _from_urdf(robot: ElementTree.Element, link: str) -> Iterator[Joint]:
+    """From the link back to the root."""
     above = {_attribute(joint, "child", "link"): joint for joint in robot.findall("joint")}
     if link not in above:
         raise ValueError(f"no joint leads to the spec's link '{link}'; its links are {', '.join(above) or 'none'}")
-    joints = []
     while (joint := above.pop(link, None)) is not None:
         if joint.get("type") not in KINDS or joint.find("mimic") is not None:
             raise ValueError(f"joint '{joint.get('name')}' must be independent, and one of {', '.join(KINDS)}")
         axis = _vector(joint, "axis", "xyz", "1 0 0")
-        joints.append(
-            Joint(
-                kind=joint.attrib["type"],
-                offset=_vector(joint, "origin", "xyz", "0 0 0"),
-                rotation=Rotation.from_euler("xyz", _vector(joint, "origin", "rpy", "0 0 0")).as_matrix(),
-                axis=axis / (np.linalg.norm(axis) or 1),  # exporters give fixed joints a zero axis
-            )
+        low, high = (float(_attribute(joint, "limit", end, "0")) for end in ("lower", "upper"))
+        yield Joint(
+            kind=joint.attrib["type"],
+            offset=_vector(joint, "origin", "xyz", "0 0 0"),
+            rotation=Rotation.from_euler("xyz", _vector(joint, "origin", "rpy", "0 0 0")).as_matrix(),
+            axis=axis / (np.linalg.norm(axis) or 1),  # exporters give fixed joints a zero axis
+            limits=(low, high) if low < high and joint.get("type") != "continuous" else UNLIMITED,
         )
         link = _attribute(joint, "parent", "link")
-    return joints[::-1]
 
 
 def _attribute(joint: ElementTree.Element, tag: str, name: str, default: str = "") -> str:
@@ -74,3 +81,35 @@ def _attribute(joint: ElementTree.Element, tag: str, name: str, default: str = "
 
 def _vector(joint: ElementTree.Element, tag: str, name: str, default: str) -> Float[np.ndarray, " 3"]:
     return np.array(_attribute(joint, tag, name, default).split(), float).reshape(3)
+
+
+def _from_mjcf(file: Path, link: str) -> Iterator[Joint]:
+    """MuJoCo resolves defaults, includes and angle units, once all that needs other files is gone."""
+    import mujoco
+
+    spec = mujoco.MjSpec.from_file(str(file))
+    for part in [*spec.pairs, *spec.sensors, *spec.geoms, *spec.meshes, *spec.hfields, *spec.textures, *spec.materials]:
+        spec.delete(part)
+    spec.compiler.boundmass = spec.compiler.boundinertia = 1e-3
+    model = spec.compile()
+
+    def fixed(part: Any) -> Joint:
+        return Joint(offset=part.pos, rotation=Rotation.from_quat(part.quat, scalar_first=True).as_matrix())
+
+    sites, bodies = ([part.name for part in parts if part.name] for parts in (spec.sites, spec.bodies))
+    if link not in sites + bodies:
+        raise ValueError(f"it has no site or body '{link}', only {', '.join(sites + bodies)}")
+    yield from [fixed(model.site(link))] if link in sites else []
+    body = model.body(model.site(link).bodyid[0] if link in sites else link)
+    kinds = {int(mujoco.mjtJoint.mjJNT_HINGE): "revolute", int(mujoco.mjtJoint.mjJNT_SLIDE): "prismatic"}
+    while body.id:
+        for joint in map(model.joint, reversed(range(body.jntadr[0], body.jntadr[0] + body.jntnum[0]))):
+            if joint.type[0] not in kinds:
+                raise ValueError(f"joint '{joint.name}' must be a hinge or a slide")
+            limits = tuple(joint.range) if joint.limited[0] else UNLIMITED
+            yield Joint(offset=-joint.pos)
+            yield Joint(
+                kind=kinds[joint.type[0]], offset=joint.pos, axis=joint.axis, limits=limits, zero=joint.qpos0[0]
+            )
+        yield fixed(body)
+        body = model.body(body.parentid[0])

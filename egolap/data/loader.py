@@ -1,7 +1,7 @@
 """Which windows a step trains on, and how they look to the model. Both depend only on seed and position."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +9,9 @@ from jaxtyping import Bool, Float, Int, UInt8
 
 from egolap.config.model import ExpertConfig
 from egolap.data import images, windows
-from egolap.data.dataset import Split, Window
-from egolap.data.statistics import Statistics
+from egolap.data.dataset import Window
+from egolap.data.embodiments import Embodiment
+from egolap.data.mixture import Joined
 from egolap.language import grammar, prompt
 from egolap.language.tokens import Codec
 from egolap.rollouts import Observation, Target
@@ -33,27 +34,34 @@ def generator(seed: int, stream: Stream, step: int, index: int) -> np.random.Gen
 
 
 class Loader:
-    """An endless sequence that visits every window once an epoch. It has no state to save."""
+    """An endless sequence in which sets take turns by their shares. Each visits all its windows before any again.
 
-    def __init__(self, split: Split, seed: int) -> None:
-        self._split = split
+    It has no state to save, and any host can ask for any position.
+    """
+
+    def __init__(self, train: Joined, seed: int) -> None:
         import grain  # which imports JAX, and `status` must not
 
-        self._order = grain.MapDataset.range(len(split)).shuffle(seed).repeat()
+        orders = [
+            grain.MapDataset.source(split).shuffle((seed + i) % 2**32).repeat() for i, split in enumerate(train.splits)
+        ]
+        self._order = grain.MapDataset.mix(orders, list(train.shares))
 
     def __getitem__(self, position: int) -> Window:
-        return self._split[self._order[position]]
+        return self._order[position]
 
 
 class Encoder:
     """Windows in a checkpoint's terms: its tokenizer, conventions and statistics."""
 
-    def __init__(self, codec: Codec, statistics: Statistics, frame: prompt.Frame, expert: ExpertConfig) -> None:
-        self.codec, self.expert, self._statistics, self._frame = codec, expert, statistics, frame
+    def __init__(self, codec: Codec, expert: ExpertConfig, robots: Mapping[str, Embodiment]) -> None:
+        """`robots` has an entry for the name of each set."""
+        self.codec, self.expert, self._robots = codec, expert, robots
 
     def observation(self, window: Window, noise: Float[np.ndarray, " state"] | float = 0.0) -> Observation:
-        state = self._statistics.state.normalise(window.state) + noise
-        text = prompt.write_prompt(window.instruction, self._frame, state, self.codec.conventions.prompt)
+        robot = self._robots[window.dataset]
+        state = robot.statistics.state.normalise(window.state) + noise
+        text = prompt.write_prompt(window.instruction, robot.frame, state, self.codec.conventions.prompt)
         return Observation(images=window.images, prompt=self.codec.prompt(text))
 
     def target(self, window: Window) -> Target:
@@ -63,7 +71,7 @@ class Encoder:
     def actions(self, window: Window) -> Float[np.ndarray, "steps size"]:
         """A single arm takes the first seven columns, and the rest are zero."""
         chunk, rows = np.zeros(self.expert.chunk, np.float32), windows.resample(window.actions, self.expert.steps)
-        chunk[:, : rows.shape[1]] = self._statistics.actions.normalise(rows)
+        chunk[:, : rows.shape[1]] = self._robots[window.dataset].statistics.actions.normalise(rows)
         return chunk
 
 
@@ -90,6 +98,7 @@ class Views(NamedTuple):
     prompt_mask: Bool[np.ndarray, "B L"]
 
 
-def stack(observations: Sequence[Observation], image_size: int) -> Views:
+def stack(observations: Sequence[Observation], image_size: int, cameras: int = 1) -> Views:
+    """With room for at least `cameras`."""
     pixels = [np.stack([images.letterbox(jpeg, image_size) for jpeg in each.images]) for each in observations]
-    return Views(*pad(pixels), *pad([each.prompt for each in observations], PROMPT_BUCKET))
+    return Views(*pad(pixels, cameras), *pad([each.prompt for each in observations], PROMPT_BUCKET))

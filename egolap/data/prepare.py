@@ -1,35 +1,119 @@
-"""`egolap data prepare`: episodes to a training set."""
+"""`egolap data prepare`: episodes to a training set, in parallel and resumably."""
 
-import itertools
-import math
+import collections
+import contextlib
+import logging
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import shutil
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import filelock
 import pyarrow as pa
-import pyarrow.parquet as pq
+import pydantic
 import xxhash
 from tqdm import tqdm
 
 from egolap import files
-from egolap.data import dataset, images, windows
-from egolap.data.episode import CAMERAS, Episode
+from egolap.config.base import Settings
+from egolap.data import dataset, writing
+from egolap.data.episode import Episode
+from egolap.data.interpret import Interpreter
+from egolap.data.sources import open_source
+from egolap.data.sources.source import Source
 from egolap.data.spec import Layout, Spec
-from egolap.data.statistics import Range, Statistics
+from egolap.data.survey import blame, survey
+from egolap.data.writing import Entry
 from egolap.errors import UserError
 
-STATISTICS_WINDOWS = 50_000  # percentiles are exact up to here, and taken from evenly spaced windows beyond
-SPARE_VIDEO_FRAMES = 1  # recorders often write one frame after the last row
+log = logging.getLogger(__name__)
 
 
-def prepare(source: files.PathLike, spec: Spec, out: files.PathLike, urdf: Path | None = None) -> dataset.Dataset:
-    from egolap.data.lerobot import LeRobot  # only this reader needs a video decoder
+class Order(Settings):
+    """All that a worker needs to know."""
 
-    recording = LeRobot(Path(source), spec, urdf)
-    return write_set(Path(source).resolve().name, recording.indices, recording.read, spec, out)
+    source: str
+    spec: Spec
+    description: str | None
+    cameras: list[str]
+    folder: str
+    hold_out: bool
+
+
+class Preparer:
+    """The role that reads episodes and writes their files."""
+
+    def __init__(self, order: Order) -> None:
+        self._order, self.source = order, open_source(order.source)
+        self._interpreter = Interpreter(order.spec, Path(order.description) if order.description else None)
+
+    def write(self, index: int) -> Entry:
+        order = self._order
+        try:
+            episode = self._interpreter.episode(index, self.source.read(index))
+            if order.spec.cameras and not episode.images:
+                raise UserError("it has none of the spec's cameras")
+            heldout = order.hold_out and index % order.spec.holdout_every == 0
+            entry = writing.write_episode(episode, order.spec, Path(order.folder), heldout)
+        except UserError as error:
+            return Entry(episode=index, skipped=blame(index, error))
+        return entry.model_copy(update={"stamp": _stamp(self.source, index, order.cameras)})
+
+
+Workers = Callable[[Order, Sequence[int]], Generator[Entry, None, None]]
+
+
+def on_this_machine(order: Order, indices: Sequence[int]) -> Generator[Entry, None, None]:
+    yield from _in_threads(Preparer(order).write, indices)
+
+
+def prepare(
+    source: files.PathLike,
+    spec: Spec,
+    out: files.PathLike,
+    urdf: Path | None = None,
+    partial: bool = False,
+    workers: Workers = on_this_machine,
+) -> dataset.Dataset:
+    """With `partial`, what is missing or unusable is counted and left out. Otherwise the first such thing stops it."""
+    files.check_free(out := Path(out).expanduser().absolute())
+    recording = open_source(source)
+    found = survey(recording, spec, urdf)
+    if found.problems and not partial:
+        raise UserError(f"{source}: {'; '.join(found.problems)}; mend that, or add --partial to use what is there")
+    if found.doubts:
+        kinds, texts = zip(*found.doubts, strict=True)
+        allow = list(dict.fromkeys([*spec.allow, *kinds]))
+        raise UserError(f'{source}: {" ".join(texts)} Correct the spec, or if that is right add "allow={allow}"')
+    indices = [index for index in recording.indices if index not in found.missing]
+    with _work_folder(out) as work:
+        order = Order(
+            source=str(recording.root), spec=found.spec, description=urdf and str(urdf.absolute()),
+            cameras=found.cameras, folder=str(work / "set"), hold_out=_holds_out(indices, spec),
+        )  # fmt: skip
+        journal = _journal(work, order)
+        entries = _resumed(journal, order, recording)
+        entries |= {i: Entry(episode=i, skipped=f"episode {i}: {file} is missing") for i, file in found.missing.items()}
+        todo = [index for index in indices if index not in entries]
+        with journal.open("a", encoding="utf-8") as lines, contextlib.closing(workers(order, todo)) as results:
+            for entry in tqdm(results, "episodes", len(indices), initial=len(indices) - len(todo), disable=None):
+                if entry.skipped and not partial:
+                    raise UserError(
+                        f"{entry.skipped} (the same command resumes, and with --partial skips such episodes)"
+                    )
+                entries[entry.episode] = entry
+                print(f"\n{entry.model_dump_json()}", end="", file=lines, flush=True)
+        written = [entries[index] for index in recording.indices]
+        for entry in (entry for entry in written if entry.skipped):
+            dataset.episode_file(work / "set", entry.episode).unlink(missing_ok=True)
+        if not partial:
+            _check_cameras(found.spec, written)
+        name = Path(source).resolve().name
+        writing.finish(work / "set", written, found.spec, name=name, notes=[*found.problems, *recording.notes])
+        (work / "set").rename(out)
+    return dataset.Dataset(out)
 
 
 def write_set(
@@ -40,87 +124,102 @@ def write_set(
     out: files.PathLike,
     rationale_source: str = "",
 ) -> dataset.Dataset:
-    """Holds one episode for each core in memory."""
-    if all(index % layout.holdout_every == 0 for index in indices):
-        raise UserError(f"no episode is left to train on: those at multiples of {layout.holdout_every} are held out")
+    """From your own episodes. `read` is called from one thread for each core."""
+
+    def write(index: int) -> Entry:
+        episode = read(index)
+        return writing.write_episode(episode, layout, folder, hold_out and episode.index % layout.holdout_every == 0)
+
     with files.new_folder(out) as folder:
-        pool = ThreadPoolExecutor(min(32, os.cpu_count() or 1))
-        try:
-            written = pool.map(lambda index: _write_episode(read(index), layout, folder), indices)
-            entries = list(tqdm(written, "episodes", len(indices), disable=None))
-        finally:
-            pool.shutdown(cancel_futures=True)
-        first = entries[0]
-        for entry, key in itertools.product(entries, ("arms", "cameras", "fps")):
-            if entry[key] != first[key]:
-                raise UserError(f"episodes {first['episode']} and {entry['episode']} differ in their {key}")
-        index = pa.Table.from_pylist(entries).drop_columns(["arms", "cameras", "fps"])
-        _write_info(
-            folder, index, name=name, category="one-arm" if first["arms"] == 1 else "two-arm", fps=first["fps"],
-            rationale_source=rationale_source, frame=layout.frame, cameras=first["cameras"],
-            statistics=_statistics(dataset.split(folder, index, "train")),
-        )  # fmt: skip
+        hold_out = _holds_out(indices, layout)
+        entries = list(tqdm(_in_threads(write, indices), "episodes", len(indices), disable=None))
+        if len({entry.episode for entry in entries}) < len(entries):
+            raise UserError("two episodes have the same index; give each its own")
+        writing.finish(folder, entries, layout, name=name, rationale_source=rationale_source)
     return dataset.Dataset(out)
 
 
 def relabel(
-    source: dataset.Dataset, out: files.PathLike, rationales: Callable[[int, int], list[str]], rationale_source: str
+    source: dataset.Dataset, out: files.PathLike, texts: Callable[[int, list[int]], dict[str, list[str]]], credit: str
 ) -> None:
-    """A copy of a set. `rationales` gets an episode's index and length, and gives a text for each window."""
+    """A copy of a set. `texts` gets an episode's index and its windows' frames, and gives new columns of text."""
     with files.new_folder(out) as folder:
         entries = source.index.to_pylist()
         for entry in entries:
             table = dataset.read_episode(source.folder, entry["episode"])
-            texts = pa.array(rationales(entry["episode"], len(table)), pa.string())
-            entry |= _store(folder, entry["episode"], table.drop_columns("rationale").append_column("rationale", texts))
-        info = source.info.model_dump(exclude={"index_digest"}) | {"rationale_source": rationale_source}
-        _write_info(folder, pa.Table.from_pylist(entries), **info)
+            for name, column in texts(entry["episode"], dataset.frames_of(table).tolist()).items():
+                table = table.drop_columns([name] * (name in table.column_names))
+                table = table.append_column(name, pa.array(column, pa.string()))
+            entry |= writing.store(folder, entry["episode"], table)
+        info = source.info.model_dump(exclude={"index_digest"}) | {"rationale_source": credit}
+        writing.write_info(folder, pa.Table.from_pylist(entries), **info)
 
 
-def _write_episode(episode: Episode, layout: Layout, folder: Path) -> dict[str, Any]:
-    count, arms = episode.grippers.shape
-    cameras = [camera for camera in CAMERAS if camera in episode.images]
-    pictures = [[images.compress(image, layout.image_size) for image in episode.images[name]] for name in cameras]
-    for camera, jpegs in zip(cameras, pictures, strict=True):
-        if not count <= len(jpegs) <= count + SPARE_VIDEO_FRAMES:
-            raise UserError(f"episode {episode.index} has {count} poses but {len(jpegs)} {camera} images; repair it")
-    table = pa.table(
-        {
-            "instruction": pa.array(episode.instructions, pa.string()),
-            "rationale": pa.array(episode.rationales or [""] * count, pa.string()),
-            "state": _rows(windows.states(episode)),
-            "actions": _rows(windows.chunks(episode, layout.frame)),
-            "images": pa.array([[jpegs[t] for jpegs in pictures] for t in range(count)], pa.list_(pa.large_binary())),
-        }
-    )
-    heldout = episode.index % layout.holdout_every == 0
-    if heldout:  # a window that runs past the end is padded with stillness, which is no measured target
-        table = table.slice(0, max(0, count - math.ceil(episode.fps)))
-    entry = {"episode": episode.index, "split": "heldout" if heldout else "train"}
-    return entry | _store(folder, episode.index, table) | {"arms": arms, "cameras": cameras, "fps": episode.fps}
+def _holds_out(indices: Iterable[int], layout: Layout) -> bool:
+    """Not if that would leave nothing to train on."""
+    return any(index % layout.holdout_every for index in indices)
 
 
-def _store(folder: Path, episode: int, table: pa.Table) -> dict[str, Any]:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_file(sink, table.schema) as writer:
-        writer.write_table(table)
-    content, file = memoryview(sink.getvalue()), dataset.episode_file(folder, episode)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_bytes(content)
-    return {"windows": len(table), "bytes": len(content), "digest": xxhash.xxh3_128_hexdigest(content)}
+def _check_cameras(spec: Spec, entries: Sequence[Entry]) -> None:
+    for camera in (camera for camera in spec.cameras if not any(camera in entry.cameras for entry in entries)):
+        raise UserError(f"the {camera} camera is black in every episode; correct the spec, or add --partial to drop it")
 
 
-def _rows(values: np.ndarray) -> pa.Array:
-    return pa.FixedSizeListArray.from_arrays(values.astype(np.float32).ravel(), values[0].size)
+def _in_threads(write: Callable[[int], Entry], indices: Sequence[int]) -> Iterator[Entry]:
+    """Results in order, with few waiting. The decoders and encoders release the interpreter's lock."""
+    threads = min(32, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+    pool, waiting = ThreadPoolExecutor(threads), collections.deque[Future[Entry]]()
+    try:
+        for index in indices:
+            waiting.append(pool.submit(write, index))
+            if len(waiting) > 4 * threads:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
-def _statistics(train: dataset.Split) -> Statistics:
-    seen = (train[position] for position in train.spread(STATISTICS_WINDOWS))
-    states, actions = zip(*((window.state.copy(), window.actions.copy()) for window in seen), strict=True)
-    return Statistics(state=Range.of(np.stack(states)), actions=Range.of(np.stack(actions)))
+@contextlib.contextmanager
+def _work_folder(out: Path) -> Iterator[Path]:
+    """It stays until the set is whole."""
+    (work := out.with_name(f".{out.name}.partial")).mkdir(parents=True, exist_ok=True)
+    try:
+        with filelock.FileLock(work / "lock", timeout=0):
+            yield work
+            shutil.rmtree(work)
+    except filelock.Timeout:
+        raise UserError(f"another job is preparing {out}; wait for it") from None
 
 
-def _write_info(folder: Path, index: pa.Table, **fields: Any) -> None:
-    pq.write_table(index, folder / dataset.INDEX)
-    info = dataset.SetInfo(**fields, index_digest=xxhash.xxh3_128_hexdigest((folder / dataset.INDEX).read_bytes()))
-    (folder / dataset.INFO).write_text(info.model_dump_json(indent=1), encoding="utf-8")
+def _journal(work: Path, order: Order) -> Path:
+    """A list of finished episodes. Work that was done to another order is thrown away."""
+    kinematics = Path(order.description).read_bytes() if order.description else b""
+    key = order.model_dump_json(exclude={"spec": {"allow"}}).encode() + kinematics + str(dataset.FORMAT).encode()
+    journal = work / f"{xxhash.xxh3_64_hexdigest(key)}.jsonl"
+    if not journal.exists():
+        shutil.rmtree(work / "set", ignore_errors=True)
+        for other in work.glob("*.jsonl"):
+            other.unlink()
+        journal.touch()
+    (work / "set").mkdir(exist_ok=True)
+    return journal
+
+
+def _resumed(journal: Path, order: Order, source: Source) -> dict[int, Entry]:
+    done, listed = {}, set(source.indices)
+    for line in journal.read_bytes().splitlines():
+        with contextlib.suppress(pydantic.ValidationError, FileNotFoundError):  # a kill may tear a line or a file
+            entry = Entry.model_validate_json(line)
+            if entry.episode in listed and entry.stamp == _stamp(source, entry.episode, order.cameras):
+                content = dataset.episode_file(Path(order.folder), entry.episode).read_bytes()
+                done |= {entry.episode: entry} if xxhash.xxh3_128_hexdigest(content) == entry.digest else {}
+    if done:
+        log.info("resuming after %d episodes", len(done))
+    return done
+
+
+def _stamp(source: Source, index: int, cameras: list[str]) -> str:
+    facts: list[Any] = [
+        (str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in source.files(index, cameras)
+    ]
+    return xxhash.xxh3_64_hexdigest(repr([facts, source.stamp]).encode())

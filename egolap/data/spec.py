@@ -6,32 +6,62 @@ from typing import Annotated, Literal, Self
 
 import numpy as np
 from jaxtyping import Float
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from egolap.config import loading
 from egolap.config.base import Settings
 from egolap.data.episode import Camera
 from egolap.files import PathLike
+from egolap.language.prompt import Frame
 
 PRESETS = Path(__file__).parent / "specs"
 Direction = Literal["x", "y", "z", "-x", "-y", "-z"]
+Doubt = Literal["still-gripper", "still-arm", "small-angles", "joint-limits", "joint-unit"]
+# A name, or several of which the first that a recording has is used.
+Names = Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x), Field(min_length=1)]
+ROTATION_SIZES = {"euler": 3, "rotvec": 3, "xyzw": 4, "wxyz": 4, "6d": 6, "3x3": 9, "4x4": 12}
+METRES = {"m": 1.0, "cm": 0.01, "mm": 0.001}
 
 
-class Joints(Settings):
-    column: str
+class Slice(Settings):
+    column: Names
     start: NonNegativeInt = 0
-    """Where in the column the arm's joints begin. They follow in the URDF's order, from the base outward."""
+    """Where the values begin, in the column's flattened row."""
+
+
+class Point(Slice):
+    stride: PositiveInt = 1
+    """Between x, y and z. In a 4 × 4 transform they start at 3, with a stride of 4."""
+    unit: Literal["m", "cm", "mm"] = "m"
+
+
+class Turn(Slice):
+    form: Literal["euler", "rotvec", "xyzw", "wxyz", "6d", "3x3", "4x4"]
+    """`euler` is extrinsic XYZ, `xyzw` and `wxyz` are quaternions, `6d` is two columns, and matrices are row-major."""
     unit: Literal["rad", "deg"] = "rad"
+
+
+class Joints(Slice):
+    """They follow in the description's order, from the base outward."""
+
+    unit: Literal["rad", "deg", "percent"] = "rad"
+    """`percent` runs from -100 to 100, between a joint's limits."""
     link: str
-    """The URDF link whose pose is the tool's."""
+    """The link, body or site whose pose is the tool's."""
+    maybe_percent: bool = False
+    """This robot is also recorded in `percent`, so degrees that never pass 100 are doubted."""
 
 
 class Gripper(Settings):
-    column: str
+    column: Names
     index: NonNegativeInt = 0
     closed: float
     """The recorded value of a closed gripper."""
     open: float
+    opens_at: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    """The share of the way from closed to open at which it counts as open."""
+    delay: NonNegativeInt = 0
+    """Frames until a command is in effect."""
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:
@@ -40,17 +70,17 @@ class Gripper(Settings):
         return self
 
 
-class Arm(Settings):
-    joints: Joints
-    gripper: Gripper
+class Body(Settings):
+    position: Point | None = None
+    rotation: Turn | None = None
     forward: Direction = "x"
-    """The link's axis that is "forward" while the gripper points straight down."""
+    """The axis that is "forward" while the gripper points straight down."""
     down: Direction = "z"
-    """The link's axis along which the gripper approaches."""
+    """The axis along which the gripper approaches."""
 
     @property
     def tool_axes(self) -> Float[np.ndarray, "3 3"]:
-        """Columns: forward, left and up, in the link's frame."""
+        """Columns: forward, left and up, in the recorded frame."""
         forward, down = (np.eye(3)["xyz".index(d[-1])] * (-1 if "-" in d else 1) for d in (self.forward, self.down))
         return np.stack([forward, np.cross(forward, down), -down], axis=1)
 
@@ -61,22 +91,87 @@ class Arm(Settings):
         return self
 
 
+class Arm(Body):
+    joints: Joints | None = None
+    gripper: Gripper
+
+    @model_validator(mode="after")
+    def _has_pose(self) -> Self:
+        if [part is None for part in (self.position, self.rotation)] != [self.joints is not None] * 2:
+            raise ValueError("an arm needs either joints, or a position and a rotation")
+        return self
+
+
+class Head(Body):
+    """The defaults are a camera's optical axes."""
+
+    position: Point
+    rotation: Turn
+    forward: Direction = "z"
+    down: Direction = "y"
+
+
+class Hand(Settings):
+    """Five keypoints give the pose and the gripper. Publishers' own hand axes differ, and are sometimes wrong."""
+
+    wrist: Point
+    index_knuckle: Point
+    little_knuckle: Point
+    thumb_tip: Point
+    index_tip: Point
+    confidence: Slice | None = None
+    """If a recording has it, a hand counts as missing where it is not above zero."""
+    closed_cm: PositiveFloat = 3
+    """The gap between the thumb and index tips of a closed hand."""
+    open_cm: PositiveFloat = 9
+
+
+class Instruction(Settings):
+    separator: str = ""
+    """Where one text holds several wordings or languages."""
+    part: Literal["first", "last"] = "first"
+    """Which of those that are not blank to take."""
+    default: str = ""
+    """For episodes that have none."""
+
+
 class Layout(Settings):
     """How episodes become a training set."""
 
-    frame: Literal["base", "tool"]
-    """The action frame. The paper uses `tool` for one arm with a wrist camera, and otherwise `base`."""
+    frame: Frame
+    """The action frame. The paper uses `tool` for one arm with a wrist camera, `head` for people, and else `base`."""
+    category: str = ""
+    """Sets of one category share their statistics. By default `one-arm`, `two-arm` or `human`."""
     holdout_every: Annotated[int, Field(ge=2)] = 10
     """Episodes whose index is a multiple of this are held out."""
-    image_size: PositiveInt = 224
+    image_size: Annotated[int, Field(ge=8, le=2048)] = 224
     """Larger images are shrunk until their longer side is this."""
+    drop_idle: bool = False
+    """Leave out windows in which no arm moves and no gripper changes."""
 
 
 class Spec(Layout):
-    cameras: Annotated[dict[Camera, str], Field(min_length=1)]
-    """The recording's name for each camera. A single arm's wrist camera is `left_wrist`."""
-    arms: Annotated[list[Arm], Field(min_length=1, max_length=2)]
+    frame: Frame | None = None  # type: ignore[assignment]
+    """By default, the paper's choice for the arms and cameras that are found."""
+    fps: PositiveFloat | None = None
+    """For a format that does not record it."""
+    cameras: dict[Camera, Names]
+    """The recording's name for each camera. A single arm's wrist camera is `left_wrist`, and a head camera `base`."""
+    arms: Annotated[list[Arm], Field(max_length=2)] = []
+    hands: Annotated[list[Hand], Field(max_length=2)] = []
+    head: Head | None = None
+    instruction: Instruction = Instruction()
+    allow: list[Doubt] = []
+    """Implausible findings that are in fact right."""
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        if bool(self.arms) == bool(self.hands) or len(self.hands) == 1:
+            raise ValueError("give one or two arms, or else two hands, left first")
+        if (self.hands or self.frame == "head") and not self.head:
+            raise ValueError("hands, and the head frame, need the head's pose")
+        return self
 
 
 def load_spec(source: PathLike, overrides: Iterable[str] = ()) -> Spec:
-    return Spec.parse(loading.override(loading.read_toml(loading.find(source, PRESETS)), overrides), str(source))
+    return Spec.parse(loading.override(loading.read_extended(source, PRESETS), overrides), str(source))

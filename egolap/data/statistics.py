@@ -1,5 +1,6 @@
 """Percentile normalisation of states and actions."""
 
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -18,10 +19,14 @@ class Range(Settings):
 
     @classmethod
     def of(cls, values: Values) -> Self:
-        values = values.reshape(-1, values.shape[-1])
-        low, high = np.percentile(values, [1, 99], axis=0)
+        values = np.ascontiguousarray(values.reshape(-1, values.shape[-1]).T)
+        low, high = np.percentile(values, [1, 99], axis=1)
         rare = low == high  # a gripper that closes in under 1% of frames must not vanish
-        return cls(low=np.where(rare, values.min(0), low).tolist(), high=np.where(rare, values.max(0), high).tolist())
+        return cls(low=np.where(rare, values.min(1), low).tolist(), high=np.where(rare, values.max(1), high).tolist())
+
+    @classmethod
+    def envelope(cls, ranges: Sequence["Range"]) -> Self:
+        return cls(low=np.min([r.low for r in ranges], 0).tolist(), high=np.max([r.high for r in ranges], 0).tolist())
 
     def normalise(self, values: Values) -> Values:
         """To [-1, 1], clipped. A constant dimension becomes 0."""

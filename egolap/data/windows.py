@@ -1,42 +1,77 @@
 """One-second windows of an episode: the state at each start, and the action chunk that follows."""
 
+import math
+
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from scipy.spatial.transform import Rotation, Slerp
 
-from egolap.config.model import ARM_ACTION, CHUNK_STEPS
+from egolap.config.model import ARM_ACTION, CHUNK_STEPS, Conventions
 from egolap.data.episode import Episode
+from egolap.errors import UserError
 from egolap.language import frames
 from egolap.language.grammar import Motion
 from egolap.language.prompt import Frame
 
+# A missing hand rests, open, below the head camera's view.
+RESTING_STATE = np.array([[0, 0.2, -0.6, 1, 0, 0, 0, 1, 0, 1], [0, -0.2, -0.6, 1, 0, 0, 0, 1, 0, 1]])
+RESTING_ACTION = np.eye(ARM_ACTION)[-1]
+TO_WORDS = np.array([100] * 3 + [180 / np.pi] * 3 + [1])
+
 
 def states(episode: Episode) -> Float[np.ndarray, "T 10*A"]:
-    """Position, 6-D rotation and gripper of each arm, in the base frame."""
-    arms = np.concatenate([episode.positions_m, frames.six_d(episode.rotations), episode.grippers[..., None]], axis=-1)
+    """Position, 6-D rotation and gripper of each arm: in the base frame, or as the head camera sees them."""
+    positions, rotations = episode.positions_m, episode.rotations
+    if episode.head:
+        positions, rotations = frames.into_frame(*(part[:, None] for part in episode.head), positions, rotations)
+    arms = np.concatenate([positions, frames.six_d(rotations), episode.grippers[..., None]], axis=-1)
+    if episode.tracked is not None:
+        arms = np.where(episode.tracked[..., None], arms, RESTING_STATE[: arms.shape[1]])
     return arms.reshape(len(arms), -1)
 
 
 def chunks(episode: Episode, frame: Frame) -> Float[np.ndarray, "T steps 7*A"]:
     """Row k is the offset from the window's start after (k + 1) / 30 s, in metres and radians, then the gripper.
 
-    Poses are interpolated and the gripper is held. Past the episode's end, its last pose repeats.
+    The frame is frozen at the window's start. Poses are interpolated and the gripper is held. Past the episode's end,
+    its last pose repeats.
     """
+    if frame == "head" and not episode.head:
+        raise UserError(f"episode {episode.index} needs the head's poses, since its frame is head")
     count, arms = episode.grippers.shape
     known = np.arange(count)
+    # Windows overlap, so few distinct times need a pose.
     times = np.minimum(known[:, None] + np.arange(1, CHUNK_STEPS + 1) * episode.fps / CHUNK_STEPS, count - 1)
+    times, where = np.unique(times.round(9), return_inverse=True)
     columns = []
     for arm in range(arms):
         positions, rotations = episode.positions_m[:, arm], episode.rotations[:, arm]
-        start = positions[:, None], rotations[:, None]
-        later = (
-            np.stack([np.interp(times, known, axis) for axis in positions.T], axis=-1),
-            Slerp(known, Rotation.from_matrix(rotations))(times.ravel()).as_matrix().reshape(*times.shape, 3, 3),
+        later = np.stack([np.interp(times, known, axis) for axis in positions.T], axis=-1)[where]
+        turned = Slerp(known, Rotation.from_matrix(rotations))(times).as_matrix()[where]
+        axes = {"base": np.eye(3), "tool": rotations, "head": episode.head and episode.head.rotations}[frame]
+        offsets = frames.displacement(positions[:, None], rotations[:, None], later, turned)
+        rows = np.dstack([offsets[..., :3] @ axes, offsets[..., 3:], episode.grippers[times.astype(int), arm][where]])
+        columns.append(
+            rows if episode.tracked is None else np.where(episode.tracked[:, arm, None, None], rows, RESTING_ACTION)
         )
-        if frame == "tool":
-            start, later = frames.into_frame(*start, *start), frames.into_frame(*start, *later)
-        columns += [frames.displacement(*start, *later), episode.grippers[(times + 1e-6).astype(int), arm, None]]
     return np.concatenate(columns, axis=-1)
+
+
+def untracked(episode: Episode) -> Bool[np.ndarray, " T"]:
+    """Windows whose motion is not known: no hand is seen, or one comes or goes."""
+    if episode.tracked is None:
+        return np.zeros(len(episode.grippers), bool)
+    changes = np.cumsum(np.diff(episode.tracked, axis=0, prepend=episode.tracked[:1]).any(1))
+    ends = np.minimum(np.arange(len(changes)) + math.ceil(episode.fps), len(changes) - 1)
+    return (changes[ends] != changes) | ~episode.tracked.any(1)
+
+
+def idle(states: Float[np.ndarray, "T state"], chunks: Float[np.ndarray, "T steps size"]) -> Bool[np.ndarray, " T"]:
+    """Windows in which no arm ever moves far enough for a word, and no gripper changes."""
+    rows, steps = chunks.reshape(*chunks.shape[:2], -1, ARM_ACTION) * TO_WORDS, Conventions()
+    still = np.abs(rows[..., :6]) <= np.repeat([steps.translation_step_cm, steps.rotation_step_deg], 3) / 2
+    held = (rows[..., 6] >= 0.5) == (states.reshape(len(states), 1, rows.shape[2], -1)[..., -1] >= 0.5)
+    return still.all((1, 2, 3)) & held.all((1, 2))
 
 
 def resample(chunk: Float[np.ndarray, "rows size"], steps: int) -> Float[np.ndarray, "steps size"]:
@@ -50,4 +85,4 @@ def resample(chunk: Float[np.ndarray, "rows size"], steps: int) -> Float[np.ndar
 
 def net_motion(chunk: Float[np.ndarray, "steps size"]) -> Motion:
     """The whole second, in the grammar's units."""
-    return chunk[-1].astype(np.float64).reshape(-1, ARM_ACTION) * np.array([100] * 3 + [180 / np.pi] * 3 + [1])
+    return chunk[-1].astype(np.float64).reshape(-1, ARM_ACTION) * TO_WORDS

@@ -12,8 +12,8 @@ from egolap import files
 from egolap.actors.sampler import Sampler
 from egolap.checkpoints import manifest
 from egolap.config.jobs import GrpoConfig, RewardConfig, SamplingConfig
-from egolap.data.dataset import Dataset, Split
 from egolap.data.loader import Encoder
+from egolap.data.mixture import Joined, Mixture
 from egolap.errors import UserError
 from egolap.rewards.service import RewardService
 from egolap.rollouts import Probe, ProbeResult, Scores, Target
@@ -26,7 +26,7 @@ Measures = dict[str, np.ndarray]  # one value for each observation
 
 
 def make_probe(
-    heldout: Split, encoder: Encoder, positions: Sequence[int], samples: int = SAMPLES
+    heldout: Joined, encoder: Encoder, positions: Sequence[int], samples: int = SAMPLES
 ) -> tuple[Probe, list[Target]]:
     windows = [heldout[position] for position in positions]
     probe = Probe(
@@ -78,7 +78,7 @@ def measure_once(run: RunFolder, data: files.PathLike, observations: int) -> Mea
     file = (
         run.path
         / "evaluations"
-        / f"{checkpoint.weights_digest[:16]}-{Dataset(data).digest[:16]}-{observations}.parquet"
+        / f"{checkpoint.weights_digest[:16]}-{Mixture(data).digest[:16]}-{observations}.parquet"
     )
     if file.exists():
         table = read_step(file)
@@ -100,7 +100,7 @@ def _measure(
     trained = home.info().settings if home else GrpoConfig()
     if not (data := data or (home.dataset(trained) if home else None)):
         raise UserError(f"{checkpoint.folder} is not part of a run, so its data is unknown; pass --data DIR")
-    dataset = Dataset(data)
+    dataset = Mixture(data)
     dataset.verify()
     encoder = checkpoint.card.encoder(dataset)
     if not (positions := dataset.heldout.spread(observations or len(dataset.heldout))):
@@ -115,5 +115,6 @@ def _measure(
         probe, targets = make_probe(dataset.heldout, encoder, positions[first : first + BATCH], samples)
         results += (found := sampler.probe(probe))
         scores += service.score(targets, [result.samples for result in found])
-    episodes = np.array([dataset.heldout[position].episode for position in positions])
+    windows, names = (dataset.heldout[position] for position in positions), list(dataset.sets)
+    episodes = np.array([window.episode * len(names) + names.index(window.dataset) for window in windows])
     return by_observation(results, scores) | {"episode": episodes}

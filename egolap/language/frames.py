@@ -1,10 +1,7 @@
 """Poses and egocentric frames. Axes are x forward, y left, z up; Euler angles are extrinsic XYZ."""
 
-import warnings
-
 import numpy as np
 from jaxtyping import Float
-from scipy.spatial.transform import Rotation
 
 Position = Float[np.ndarray, "... 3"]
 Matrix = Float[np.ndarray, "... 3 3"]
@@ -26,9 +23,12 @@ def displacement(
 
 
 def euler(rotation: Matrix) -> Float[np.ndarray, "... 3"]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Gimbal lock")  # the angles are still right, only not unique
-        return Rotation.from_matrix(rotation.reshape(-1, 3, 3)).as_euler("xyz").reshape(rotation.shape[:-1])
+    """The angles of Rz(yaw) Ry(pitch) Rx(roll). At a pitch of ±90° they are not unique, and yaw is taken as zero."""
+    level = np.hypot(rotation[..., 0, 0], rotation[..., 1, 0])
+    yaw = np.where(level > 1e-7, np.arctan2(rotation[..., 1, 0], rotation[..., 0, 0]), 0)
+    # Row 1 of Rz(yaw)ᵀR is (0, cos roll, −sin roll), at any pitch.
+    row = np.cos(yaw)[..., None] * rotation[..., 1, 1:] - np.sin(yaw)[..., None] * rotation[..., 0, 1:]
+    return np.stack([np.arctan2(-row[..., 1], row[..., 0]), np.arctan2(-rotation[..., 2, 0], level), yaw], axis=-1)
 
 
 def six_d(rotation: Matrix) -> Float[np.ndarray, "... 6"]:

@@ -115,6 +115,12 @@ class RaySite(Site):
 
         return ray.put(np.frombuffer(wire.pack(record), np.uint8))  # an array is read in place, once for each node
 
+    @property
+    def cpus(self) -> int:
+        import ray
+
+        return max(1, int(ray.cluster_resources().get("CPU", 1)))
+
     def settle(self, roles: dict[str, tuple[RoleConfig, int]]) -> dict[str, RoleConfig]:
         """Each role, which comes with its count of processes, with `auto` replaced by a kind of device."""
         import ray

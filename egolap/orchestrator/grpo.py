@@ -102,7 +102,7 @@ class GrpoJob(Job):
         scores = self._score(targets, [group.samples for group in groups])
         marks.append(time.monotonic())
         scored = records.ScoredStep(
-            step=step, version=tasks[0].weights.number, dataset=self.run.dataset.info.name, windows=windows,
+            step=step, version=tasks[0].weights.number, windows=windows,
             targets=targets, groups=groups, scores=scores,
         )  # fmt: skip
         summary = self._writer.submit(self._record, scored)

@@ -37,7 +37,7 @@ class PretrainJob(Job):
         folder = self.run.folder
         card = manifest.Checkpoint.open(resume).card if resume else self.run.card
         start = str(folder.start) if folder.info().start_digest else None
-        return self.config, str(folder.path), str(self.run.dataset.folder), card, start, resume
+        return self.config, str(folder.path), str(self.run.dataset.location), card, start, resume
 
     def step(self, step: int) -> Row:
         return self.call_learner(Pretrainer.update, step)

@@ -10,8 +10,8 @@ from egolap.checkpoints import manifest
 from egolap.checkpoints.manifest import Card, Checkpoint
 from egolap.config.jobs import GrpoConfig, JobConfig, PretrainConfig, SamplingConfig
 from egolap.conversion.convert import imported
-from egolap.data.dataset import Dataset
 from egolap.data.loader import Encoder
+from egolap.data.mixture import Mixture
 from egolap.errors import UserError
 from egolap.pretrain import card as cards
 from egolap.rewards.scoring import load_function
@@ -25,7 +25,7 @@ Parent = tuple[RunFolder, Checkpoint]  # of a fork
 @dataclass(frozen=True, kw_only=True)
 class OpenRun:
     folder: RunFolder
-    dataset: Dataset
+    dataset: Mixture
     card: Card
     check_lock: Callable[[], None]
 
@@ -121,8 +121,8 @@ def _inputs(
     run: RunFolder,
     start: Checkpoint | None,
     parent: Parent | None,
-) -> tuple[Dataset, Card]:
-    dataset = Dataset(run.dataset(config))
+) -> tuple[Mixture, Card]:
+    dataset = Mixture(run.dataset(config))
     dataset.verify()
     source = parent[1] if parent else start
     if isinstance(config, PretrainConfig):
@@ -134,7 +134,7 @@ def _inputs(
     return dataset, source.card
 
 
-def _check_room(sampling: SamplingConfig, encoder: Encoder, dataset: Dataset) -> None:
+def _check_room(sampling: SamplingConfig, encoder: Encoder, dataset: Mixture) -> None:
     """A right answer must be able to be valid."""
     encoder.codec.marker(sampling.mode)
     windows = [dataset.train[position] for position in dataset.train.spread(256)]
@@ -150,7 +150,7 @@ def _simulate(config: JobConfig, run: RunFolder) -> RunFolder:
     return run
 
 
-def _check_same(config: JobConfig, run: RunFolder, dataset: Dataset) -> None:
+def _check_same(config: JobConfig, run: RunFolder, dataset: Mixture) -> None:
     if dataset.digest != run.info().data_digest:
         raise UserError(f"data: {run.dataset(config)} is not the set that {run.path} was run on; give that, or --fork")
     if (saved := manifest.saved_steps(run.path)) and saved[-1] > config.steps:
@@ -158,7 +158,7 @@ def _check_same(config: JobConfig, run: RunFolder, dataset: Dataset) -> None:
 
 
 def _begin(
-    config: JobConfig, run: RunFolder, dataset: Dataset, start: Checkpoint | None, parent: Parent | None
+    config: JobConfig, run: RunFolder, dataset: Mixture, start: Checkpoint | None, parent: Parent | None
 ) -> RunInfo:
     info: dict[str, Any] = {"command": config.COMMAND, "config": config.model_dump(), "data_digest": dataset.digest}
     if start:

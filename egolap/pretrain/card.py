@@ -1,25 +1,28 @@
 """The tokenizer, statistics and dimensions with which pre-training begins."""
 
-from egolap.checkpoints.manifest import Card, Embodiment
+from egolap.checkpoints.manifest import Card
 from egolap.config.base import flatten
 from egolap.config.jobs import PretrainConfig
-from egolap.data.dataset import Dataset
+from egolap.data import embodiments
+from egolap.data.mixture import Mixture
 from egolap.errors import UserError
 from egolap.language.tokens import Codec, fit_tokenizer
 
 TOKENIZER_WINDOWS = 20_000
 
 
-def from_scratch(config: PretrainConfig, dataset: Dataset) -> Card:
-    windows = (dataset.train[position] for position in dataset.train.spread(TOKENIZER_WINDOWS))
+def from_scratch(config: PretrainConfig, data: Mixture) -> Card:
+    windows = (data.train[position] for position in data.train.spread(TOKENIZER_WINDOWS))
     texts = (text for window in windows for text in (window.instruction, window.rationale) if text)
     tokenizer = fit_tokenizer(texts, config.conventions, config.model.trunk.vocabulary)
     trunk = config.model.trunk.model_copy(update={"vocabulary": Codec(tokenizer, config.conventions).size})
     model = config.model.model_copy(update={"trunk": trunk})
-    return Card(model=model, conventions=config.conventions, embodiments=Embodiment.of(dataset), tokenizer=tokenizer)
+    return Card(
+        model=model, conventions=config.conventions, embodiments=embodiments.learnt(data, {}), tokenizer=tokenizer
+    )
 
 
-def continued(config: PretrainConfig, card: Card, dataset: Dataset) -> Card:
+def continued(config: PretrainConfig, card: Card, data: Mixture) -> Card:
     """Statistics that a model was trained with stay; a new category of robot brings its own."""
     if not card.speaks:  # what it has not learnt is the config's to choose
         model = card.model if card.embodiments else card.model.model_copy(update={"expert": config.model.expert})
@@ -30,4 +33,4 @@ def continued(config: PretrainConfig, card: Card, dataset: Dataset) -> Card:
             raise UserError(
                 f"the checkpoint does not fit: its {key} is {has[key]}, not {asked[key]}; change the config"
             )
-    return card.model_copy(update={"embodiments": Embodiment.of(dataset) | card.embodiments})
+    return card.model_copy(update={"embodiments": embodiments.learnt(data, card.embodiments)})

@@ -9,7 +9,6 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from egolap.config.jobs import PretrainConfig
 from egolap.data import loader
 from egolap.data.dataset import Window
-from egolap.data.episode import Camera
 from egolap.model import expert
 
 TEXT_BUCKET = 16
@@ -30,16 +29,19 @@ class Examples(NamedTuple):
 def make_examples(
     config: PretrainConfig,
     encoder: loader.Encoder,
-    cameras: Sequence[Camera],
+    cameras: int,
     image_size: int,
     windows: Sequence[Window],
     generators: Sequence[np.random.Generator],
 ) -> Examples:
     targets = [_target(config, encoder, window, rng) for window, rng in zip(windows, generators, strict=True)]
-    blank, hidden = map(np.stack, zip(*(_drop_cameras(config, cameras, rng) for rng in generators), strict=True))
+    drops = [_drop_cameras(config, window.cameras, rng) for window, rng in zip(windows, generators, strict=True)]
+    blank, hidden = (loader.pad(rows, cameras).values for rows in zip(*drops, strict=True))
     noise, time = map(np.stack, zip(*(expert.draw_flow(encoder.expert, rng) for rng in generators), strict=True))
-    jitter = [rng.normal(0, config.augmentation.state_noise, len(windows[0].state)) for rng in generators]
-    views = loader.stack(list(map(encoder.observation, windows, jitter)), image_size)
+    jitter = [
+        rng.normal(0, config.augmentation.state_noise, len(w.state)) for w, rng in zip(windows, generators, strict=True)
+    ]
+    views = loader.stack(list(map(encoder.observation, windows, jitter)), image_size, cameras)
     return Examples(
         views=views._replace(cameras=views.cameras & ~hidden),
         blank=blank,
@@ -62,7 +64,7 @@ def _target(
 
 
 def _drop_cameras(
-    config: PretrainConfig, cameras: Sequence[Camera], rng: np.random.Generator
+    config: PretrainConfig, cameras: Sequence[str], rng: np.random.Generator
 ) -> tuple[Bool[np.ndarray, " C"], Bool[np.ndarray, " C"]]:
     """Which cameras are blanked, and which of those are also masked."""
     drop, show = rng.random((2, len(cameras)))

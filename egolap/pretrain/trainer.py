@@ -11,8 +11,8 @@ from egolap.checkpoints import manifest, store
 from egolap.checkpoints.manifest import Card
 from egolap.config.jobs import AugmentationConfig, PretrainConfig
 from egolap.data import loader
-from egolap.data.dataset import Dataset
 from egolap.data.loader import Stream
+from egolap.data.mixture import Mixture
 from egolap.model import weights
 from egolap.model.layers import Weights, scope
 from egolap.pretrain import loss
@@ -36,7 +36,7 @@ class Pretrainer:
     ) -> None:
         mesh.reserve_cpu_devices(config.learner.devices)
         mesh.join_hosts(seat, config.learner.hosts, config.cluster.start_seconds)
-        self._config, self._dataset = config, Dataset(data)
+        self._config, self._dataset = config, Mixture(data)
         self._mesh = Mesh.claim("learner", config.learner, config.learner.fsdp, config.learner.hosts)
         self._encoder, self._loader = card.encoder(self._dataset), loader.Loader(self._dataset.train, config.seed)
         self._saver = store.Saver(run, config.checkpoint, card)
@@ -57,7 +57,7 @@ class Pretrainer:
         # Validation sees whole, unchanged observations and the action alone.
         plain = config.model_copy(update={"augmentation": UNCHANGED, "reasoning_context": 0.0})
         self._examples, self._plain_examples = (
-            functools.partial(make_examples, each, self._encoder, self._dataset.info.cameras, size)
+            functools.partial(make_examples, each, self._encoder, self._dataset.cameras, size)
             for each in (config, plain)
         )
         accumulate = functools.partial(loss.accumulate, card.model, config)

@@ -8,7 +8,7 @@ import numpy as np
 from etils import epath
 
 from egolap.data import images
-from egolap.data.dataset import Dataset
+from egolap.data.mixture import Mixture
 from egolap.language import grammar
 from egolap.runs.records import read_step
 
@@ -19,7 +19,7 @@ MAX_TEXT = 600  # characters
 FIELDS = ("reward", "advantage", "translation_cost", "rotation_cost", "gripper_cost", "invalid_reason", "motion")
 
 
-def pick_groups(files: Sequence[epath.Path], dataset: Dataset | None) -> list[dict[str, Any]]:
+def pick_groups(files: Sequence[epath.Path], dataset: Mixture | None) -> list[dict[str, Any]]:
     """Newest first."""
     shown = []
     for index in sorted(set(np.linspace(0, len(files) - 1, STEPS).round().astype(int)), reverse=True) if files else ():
@@ -31,11 +31,12 @@ def pick_groups(files: Sequence[epath.Path], dataset: Dataset | None) -> list[di
     return shown
 
 
-def _describe(rows: list[dict[str, Any]], kind: str, dataset: Dataset | None) -> dict[str, Any]:
+def _describe(rows: list[dict[str, Any]], kind: str, dataset: Mixture | None) -> dict[str, Any]:
     first = rows[0]
     ranked = sorted(rows, key=lambda row: -row["reward"])
     ranks = np.unique(np.linspace(0, len(rows) - 1, MAX_COMPLETIONS).round().astype(int)).tolist()
-    jpegs = dataset.train.window(first["episode"], first["frame"]).images if dataset else []
+    home = dataset.sets.get(first["dataset"]) if dataset else None
+    jpegs = home.train.window(first["episode"], first["frame"]).images if home else []
     target = grammar.parse(first["target"], [True] * grammar.count_arms(first["target"]))  # only its motion is drawn
     return {
         "kind": kind,

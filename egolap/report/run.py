@@ -9,7 +9,7 @@ from typing import Any
 from egolap import files
 from egolap.config.base import flatten
 from egolap.config.jobs import GrpoConfig
-from egolap.data.dataset import Dataset
+from egolap.data.mixture import Mixture
 from egolap.errors import UserError
 from egolap.report import charts, findings, groups, page, rollouts
 from egolap.report.charts import Chart
@@ -39,10 +39,10 @@ def report(location: files.PathLike, out: files.PathLike | None = None) -> dict[
     return {"report": str(out), "findings": [finding.fact for finding in found]}
 
 
-def _dataset(run: RunFolder, info: RunInfo) -> Dataset | None:
+def _dataset(run: RunFolder, info: RunInfo) -> Mixture | None:
     """For camera images. A run that was copied without its set still gets a report."""
     with contextlib.suppress(UserError):
-        if (dataset := Dataset(run.dataset(info.settings))).digest == info.data_digest:
+        if (dataset := Mixture(run.dataset(info.settings))).digest == info.data_digest:
             dataset.verify()
             return dataset
     return None

@@ -22,7 +22,6 @@ FLATTENED = 0.1  # of their usual spread, to which an invalid completion has shr
 class ScoredStep:
     step: int
     version: int
-    dataset: str
     windows: Sequence[Window]
     targets: Sequence[Target]
     groups: Sequence[Group]
@@ -65,17 +64,17 @@ def read_rollouts(
 
 
 def summarise(scored: ScoredStep) -> dict[str, float]:
-    rewards, advantages, valid, terms = (
-        np.stack([getattr(scores, name) for scores in scored.scores])
-        for name in ("rewards", "advantages", "valid", "terms")
+    rewards, advantages, valid = (
+        np.stack([getattr(scores, name) for scores in scored.scores]) for name in ("rewards", "advantages", "valid")
     )
+    terms = np.stack([scores.terms.sum(1) for scores in scored.scores])
     lengths = np.stack([group.samples.lengths for group in scored.groups])
     flat = ~advantages.any(axis=1)
     flattened = [
         not ok.all() and ok.any() and 0 < reward[ok].std() < FLATTENED * reward.std()
         for reward, ok in zip(rewards, valid, strict=True)
     ]
-    costs = terms[valid].sum(1).mean(0) if valid.any() else np.full(len(TERMS), np.nan)
+    costs = terms[valid].mean(0) if valid.any() else np.full(len(TERMS), np.nan)
     return {
         "reward": rewards.mean(),
         "cost": costs.sum(),
@@ -100,11 +99,12 @@ def _table(scored: ScoredStep) -> pa.Table:
     def joined(name: str) -> np.ndarray:
         return np.concatenate([getattr(scores, name) for scores in scored.scores])
 
-    def by_arm(values: np.ndarray) -> pa.Array:
-        offsets = np.arange(len(values) + 1, dtype=np.int32) * values[0].size
-        return pa.ListArray.from_arrays(offsets, values.ravel(), mask=pa.array(~valid))
+    def by_arm(groups: list[np.ndarray]) -> pa.Array:
+        """Groups may differ in their arms."""
+        offsets = np.cumsum([0, *np.repeat([group[0].size for group in groups], size)], dtype=np.int32)
+        return pa.ListArray.from_arrays(offsets, np.concatenate(groups, axis=None), mask=pa.array(~valid))
 
-    valid, terms = joined("valid"), joined("terms")
+    valid, terms = joined("valid"), np.concatenate([scores.terms.sum(1) for scores in scored.scores])
     tokens = np.concatenate([group.samples.tokens for group in scored.groups])
     lengths = np.concatenate([group.samples.lengths for group in scored.groups])
     offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
@@ -114,7 +114,7 @@ def _table(scored: ScoredStep) -> pa.Table:
             "weights_step": each_group([scored.version] * count, pa.int32()),
             "group": each_group(range(count), pa.int32()),
             "slot": np.tile(np.arange(size, dtype=np.int32), count),
-            "dataset": each_group([scored.dataset] * count, pa.string()),
+            "dataset": each_group([window.dataset for window in scored.windows], pa.string()),
             "episode": each_group([window.episode for window in scored.windows], pa.int64()),
             "frame": each_group([window.frame for window in scored.windows], pa.int32()),
             "instruction": each_group([window.instruction for window in scored.windows], pa.string()),
@@ -125,10 +125,10 @@ def _table(scored: ScoredStep) -> pa.Table:
             "invalid_reason": pa.array([why for scores in scored.scores for why in scores.invalid], pa.string()),
             "reward": joined("rewards"),
             "advantage": joined("advantages"),
-            **{f"{term}_cost": pa.array(terms[..., i].sum(1), mask=~valid) for i, term in enumerate(TERMS)},
+            **{f"{term}_cost": pa.array(terms[:, i], mask=~valid) for i, term in enumerate(TERMS)},
             "custom_cost": joined("custom"),
-            "arm_costs": by_arm(terms.sum(2)),
-            "motion": by_arm(joined("motions")),
+            "arm_costs": by_arm([scores.terms.sum(2) for scores in scored.scores]),
+            "motion": by_arm([scores.motions for scores in scored.scores]),
             "sampler_logprob": np.concatenate([group.sampler_logprobs.sum(1) for group in scored.groups]),
             "reference_logprob": np.concatenate([group.reference_logprobs.sum(1) for group in scored.groups]),
         }

@@ -1,0 +1,167 @@
+"""A recording and a spec make an episode."""
+
+from collections.abc import Container, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Bool, Float
+from scipy.spatial.transform import Rotation
+
+from egolap.data import hands
+from egolap.data.episode import Episode, Poses
+from egolap.data.kinematics import Chain
+from egolap.data.sources.source import Recording
+from egolap.data.spec import METRES, ROTATION_SIZES, Arm, Body, Gripper, Hand, Instruction, Joints, Point, Spec, Turn
+from egolap.errors import UserError
+
+Table = Float[np.ndarray, "T values"]
+Limb = tuple[Float[np.ndarray, "T 3"], Float[np.ndarray, "T 3 3"], Float[np.ndarray, " T"], Bool[np.ndarray, " T"]]
+GRIPPER_SLACK = 0.35  # of its range, by which a gripper may pass either end
+LARGEST_RADIANS = 4 * np.pi
+
+
+class Interpreter:
+    def __init__(self, spec: Spec, description: Path | None) -> None:
+        if description is None and any(arm.joints for arm in spec.arms):
+            raise UserError("this spec gives joint angles, so it needs the robot's URDF or MJCF; pass --urdf FILE")
+        self.spec = spec
+        self.chains = {
+            arm.joints.link: Chain(description, arm.joints.link) for arm in spec.arms if arm.joints and description
+        }
+
+    def episode(self, index: int, recording: Recording) -> Episode:
+        """Its images are decoded only when they are iterated over."""
+        spec = self.spec
+        if not (fps := spec.fps or recording.fps):
+            raise UserError("this format does not record its frame rate; set fps in the spec")
+        limbs = [self._arm(recording, arm) for arm in spec.arms]
+        limbs += [_hand(recording, hand, fps, left=not side) for side, hand in enumerate(spec.hands)]
+        positions, rotations, grippers, tracked = (np.stack(parts, axis=1) for parts in zip(*limbs, strict=True))
+        cameras = {slot: name for slot, names in spec.cameras.items() if (name := first_of(names, recording.cameras))}
+        wordings = {text: _instruction(spec.instruction, text) for text in set(recording.instructions)}
+        return Episode(
+            index=index,
+            fps=fps,
+            positions_m=positions,
+            rotations=rotations,
+            grippers=grippers,
+            images={slot: _pictures(recording, name, spec.image_size) for slot, name in cameras.items()},
+            instructions=[wordings[text] for text in recording.instructions],
+            head=_pose(recording, spec.head) if spec.head else None,
+            tracked=tracked,
+        )
+
+    def angles(self, recording: Recording, joints: Joints) -> Table:
+        """In radians and metres."""
+        chain = self.chains[joints.link]
+        values = numbers(recording, joints.column, joints.start, chain.size)
+        if joints.unit == "percent":
+            if not np.isfinite(chain.limits).all():
+                raise UserError("joints in percent need limits on every joint of the description")
+            return chain.limits.mean(1) + values / 200 * np.ptp(chain.limits, axis=1)
+        if joints.unit == "rad":  # a joint without limits may wind up to any angle
+            _radians(values * (chain.turning & np.isfinite(chain.limits[:, 0])), joints)
+        return np.where(chain.turning & (joints.unit == "deg"), np.radians(values), values)
+
+    def _arm(self, recording: Recording, arm: Arm) -> Limb:
+        if arm.joints:
+            position, rotation = self.chains[arm.joints.link].pose(self.angles(recording, arm.joints))
+            rotation = rotation @ arm.tool_axes
+        else:
+            position, rotation = _pose(recording, arm)
+        return position, rotation, _opening(recording, arm.gripper), np.ones(recording.frames, bool)
+
+
+def first_of(names: Sequence[str], present: Container[str]) -> str | None:
+    return next((name for name in names if name in present), None)
+
+
+def numbers(
+    recording: Recording, names: Sequence[str], start: int, count: int, stride: int = 1, finite: bool = True
+) -> Table:
+    if (name := first_of(names, recording.columns)) is None:
+        raise UserError(f"there is no column '{names[0]}', only {', '.join(recording.columns):.600}; correct the spec")
+    try:
+        values = np.asarray(recording.columns[name](), np.float64).reshape(recording.frames, -1)
+    except (TypeError, ValueError):
+        raise UserError(f"'{name}' must hold the same count of numbers in each of {recording.frames} rows") from None
+    if values.shape[1] < (end := start + (count - 1) * stride + 1):
+        raise UserError(f"'{name}' has {values.shape[1]} values, but the spec needs {end}")
+    if not np.isfinite(values := values[:, start:end:stride]).all() and finite:
+        raise UserError(f"'{name}' has missing or infinite values")
+    return values
+
+
+def rotations(values: Table, form: str) -> Float[np.ndarray, "T 3 3"]:
+    if form in ("euler", "rotvec"):
+        return (Rotation.from_euler("xyz", values) if form == "euler" else Rotation.from_rotvec(values)).as_matrix()
+    if form in ("xyzw", "wxyz"):
+        if abs((length := max(np.linalg.norm(values, axis=1), key=lambda x: abs(x - 1))) - 1) > 0.02:
+            raise UserError(
+                f"a quaternion has length {length:.3g}, not 1; the pose is missing, or the spec's start is off"
+            )
+        return Rotation.from_quat(values, scalar_first=form == "wxyz").as_matrix()
+    if form == "6d":
+        return np.stack([values[:, :3], values[:, 3:], np.cross(values[:, :3], values[:, 3:])], axis=-1)
+    return values.reshape(len(values), 3, -1)[..., :3]
+
+
+def _pictures(recording: Recording, camera: str, size: int) -> Iterator[bytes]:
+    yield from recording.cameras[camera](size)
+
+
+def _radians(values: Table, part: Turn | Joints) -> Table:
+    if part.unit == "deg":
+        return np.radians(values)
+    if (largest := np.abs(values).max()) > LARGEST_RADIANS:
+        raise UserError(f"'{part.column[0]}' reaches {largest:.0f} radians; is its unit deg?")
+    return values
+
+
+def _point(recording: Recording, point: Point, finite: bool = True) -> Float[np.ndarray, "T 3"]:
+    return numbers(recording, point.column, point.start, 3, point.stride, finite) * METRES[point.unit]
+
+
+def _pose(recording: Recording, body: Body) -> Poses:
+    turn = body.rotation
+    assert body.position and turn
+    values = numbers(recording, turn.column, turn.start, ROTATION_SIZES[turn.form])
+    values = _radians(values, turn) if turn.form in ("euler", "rotvec") else values
+    return Poses(_point(recording, body.position), rotations(values, turn.form) @ body.tool_axes)
+
+
+def _opening(recording: Recording, gripper: Gripper) -> Float[np.ndarray, " T"]:
+    values = numbers(recording, gripper.column, gripper.index, 1)[:, 0]
+    opening = (values - gripper.closed) / (gripper.open - gripper.closed)
+    if np.abs(opening - 0.5).max() > 0.5 + GRIPPER_SLACK:
+        raise UserError(
+            f"the gripper runs from {values.min():.3g} to {values.max():.3g}, but the spec has closed = "
+            f"{gripper.closed:g} and open = {gripper.open:g}"
+        )
+    return np.interp(opening, [0, gripper.opens_at, 1], [0, 0.5, 1])[
+        np.maximum(np.arange(len(opening)) - gripper.delay, 0)
+    ]
+
+
+def _hand(recording: Recording, hand: Hand, fps: float, left: bool) -> Limb:
+    points = hand.wrist, hand.index_knuckle, hand.little_knuckle, hand.thumb_tip, hand.index_tip
+    if first_of(hand.wrist.column, recording.columns):
+        keypoints = np.stack([_point(recording, point, finite=False) for point in points], axis=1)
+    else:  # a recording of the other hand alone
+        keypoints = np.zeros((recording.frames, len(points), 3))
+    seen = hands.is_hand(keypoints)
+    if hand.confidence and first_of(hand.confidence.column, recording.columns):
+        seen &= numbers(recording, hand.confidence.column, hand.confidence.start, 1, finite=False)[:, 0] > 0
+    keypoints, tracked = hands.bridge(keypoints, seen, fps)
+    gap_cm = 100 * np.linalg.norm(keypoints[:, 3] - keypoints[:, 4], axis=-1)
+    opening = ((gap_cm - hand.closed_cm) / (hand.open_cm - hand.closed_cm)).clip(0, 1)
+    return *hands.palm(keypoints[:, 0], keypoints[:, 1], keypoints[:, 2], left), opening, tracked
+
+
+def _instruction(settings: Instruction, text: str) -> str:
+    parts = [part.strip() for part in (text.split(settings.separator) if settings.separator else [text])]
+    if said := [part for part in parts if any(map(str.isalnum, part))]:
+        return said[0 if settings.part == "first" else -1]
+    if not settings.default:
+        raise UserError(f"its instruction is blank ({text!r}); give one with instruction.default=TEXT")
+    return settings.default

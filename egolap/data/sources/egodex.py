@@ -1,0 +1,44 @@
+"""EgoDex: for each episode, an HDF5 file of skeleton transforms and a video beside it."""
+
+import functools
+from collections.abc import Collection
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from egolap.data.sources import video
+from egolap.data.sources.source import Files, Recording, reading
+
+FPS, CAMERA = 30, "video"
+
+
+class EgoDex(Files):
+    FORMAT = "EgoDex"
+
+    def __init__(self, root: Path, episodes: list[Path]) -> None:
+        super().__init__(root, episodes)
+        self.absent = [] if any(file.with_suffix(".mp4").exists() for file in episodes) else [CAMERA]
+
+    def files(self, index: int, cameras: Collection[str]) -> list[Path]:
+        return [self.episodes[index], *([self.episodes[index].with_suffix(".mp4")] if CAMERA in cameras else [])]
+
+    def read(self, index: int) -> Recording:
+        with reading(file := self.episodes[index]), h5py.File(file) as store:
+            frames = len(store["transforms/camera"])
+            names = [f"{group}/{name}" for group in ("transforms", "confidences") for name in store.get(group, ())]
+            # A reversible task has a description of each direction.
+            second = str(store.attrs.get("which_llm_description")) == "2"
+            instruction = str(store.attrs.get("llm_description2" if second else "llm_description", ""))
+        return Recording(
+            frames=frames,
+            fps=FPS,
+            columns={name: functools.partial(_column, file, name) for name in names},
+            cameras={} if self.absent else {CAMERA: functools.partial(video.pictures, file.with_suffix(".mp4"))},
+            instructions=[instruction] * frames,
+        )
+
+
+def _column(file: Path, name: str) -> np.ndarray:
+    with reading(file), h5py.File(file) as store:
+        return store[name][()]

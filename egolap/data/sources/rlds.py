@@ -1,0 +1,150 @@
+"""RLDS, as Open X-Embodiment uses it: TFRecord files, with one `tf.train.Example` for each episode."""
+
+import functools
+import json
+import struct
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import google_crc32c
+import numpy as np
+from google.protobuf import descriptor_pb2, message, message_factory
+
+from egolap.data import images
+from egolap.data.sources.source import Recording, Source, reading
+
+HEADER, CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
+SHARDS = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+INSTRUCTIONS = (
+    "language_instruction", "language_instruction_2", "language_instruction_3", "natural_language_instruction",
+    "observation/natural_language_instruction",
+)  # fmt: skip
+
+
+class Rlds(Source):
+    """Only the `train` split is read, since others may repeat its episodes. egolap holds out its own."""
+
+    FORMAT = "RLDS"
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        with reading(root / "features.json"):
+            features = dict(_features(json.loads((root / "features.json").read_bytes()), ""))
+            self._steps = {key[6:]: each for key, each in features.items() if key.startswith("steps/")}
+        with reading(root / "dataset_info.json"):
+            info = json.loads((root / "dataset_info.json").read_bytes())
+            split, *others = sorted(info["splits"], key=lambda each: each["name"] != "train")
+            self._starts = np.cumsum([0, *map(int, split["shardLengths"])])
+            count, fields = len(self._starts) - 1, {"DATASET": info["name"], "SPLIT": split["name"]}
+            names = (
+                SHARDS.format(**fields, FILEFORMAT="tfrecord", SHARD_X_OF_Y=f"{i:05d}-of-{count:05d}")
+                for i in range(count)
+            )
+            self._shards = [root / Path(name).name for name in names]
+            self.notes = [
+                f"the split '{each['name']}' ({sum(map(int, each['shardLengths']))} episodes) is not read"
+                for each in others
+            ]
+        self.indices = range(self._starts[-1])
+        self._offsets = functools.lru_cache(64)(_offsets)
+
+    def files(self, index: int, cameras: Collection[str]) -> list[Path]:
+        return [self._shards[self._shard(index)]]
+
+    def read(self, index: int) -> Recording:
+        file = self._shards[shard := self._shard(index)]
+        with reading(file, message.DecodeError, struct.error), file.open("rb") as stream:
+            start, size = self._offsets(file)[index - self._starts[shard]]
+            stream.seek(start)
+            payload = stream.read(size)
+            if CHECKSUM.unpack(stream.read(CHECKSUM.size))[0] != _masked_crc(payload):
+                raise ValueError("a record's checksum differs")
+            stored = {
+                entry.key.removeprefix("steps/"): _values(entry.value)
+                for entry in _example_class().FromString(payload).features.feature
+            }
+            steps = {key: each for key, each in self._steps.items() if key in stored}
+            frames = min(len(stored[key]) for key in steps if stored[key])  # some feature has one value a step
+        texts = [[text.decode(errors="replace") for text in stored[key]] for key in INSTRUCTIONS if key in steps]
+        return Recording(
+            frames=frames,
+            fps=None,
+            columns={
+                key: functools.partial(_numbers, stored[key], each["tensor"], frames)
+                for key, each in steps.items()
+                if each.get("tensor", {}).get("dtype", "string") != "string"
+            },
+            cameras={key: functools.partial(_pictures, file, stored[key]) for key in steps if "image" in steps[key]},
+            instructions=[next(filter(str.strip, said), "") for said in zip(*texts, strict=False)] or [""] * frames,
+        )
+
+    def _shard(self, index: int) -> int:
+        return int(np.searchsorted(self._starts, index, side="right")) - 1
+
+
+def _features(node: dict[str, Any], name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    if "featuresDict" in node:
+        for key, child in node["featuresDict"]["features"].items():
+            yield from _features(child, f"{name}/{key}".lstrip("/"))
+    elif "sequence" in node:
+        yield from _features(node["sequence"]["feature"], name)
+    else:
+        yield name, node
+
+
+def _offsets(file: Path) -> list[tuple[int, int]]:
+    """Where each record's payload starts, and its size."""
+    found = []
+    with file.open("rb") as stream:
+        while len(header := stream.read(HEADER.size)) == HEADER.size:
+            size, checksum = HEADER.unpack(header)
+            if checksum != _masked_crc(header[:8]):
+                break
+            found.append((stream.tell(), size))
+            stream.seek(size + CHECKSUM.size, 1)
+    return found
+
+
+def _masked_crc(content: bytes) -> int:
+    crc = google_crc32c.value(content)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def _values(feature: Any) -> Sequence[Any]:
+    return feature.bytes_list.value or feature.float_list.value or feature.int64_list.value
+
+
+def _numbers(values: Sequence[Any], tensor: dict[str, Any], frames: int) -> np.ndarray:
+    if (encoding := tensor.get("encoding", "none")) == "none":
+        return np.array(values).reshape(frames, -1)
+    return np.stack([np.frombuffer(zlib.decompress(x) if encoding == "zlib" else x, tensor["dtype"]) for x in values])
+
+
+def _pictures(file: Path, encoded: Sequence[bytes], size: int) -> list[bytes]:
+    with reading(file):
+        return [images.compress(picture, size) for picture in encoded]
+
+
+@functools.cache
+def _example_class() -> Any:
+    """`tf.train.Example`, declared here so that TensorFlow is not needed."""
+    kind = descriptor_pb2.FieldDescriptorProto
+    messages: dict[str, list[tuple[str, Any, bool]]] = {
+        "BytesList": [("value", kind.TYPE_BYTES, True)],
+        "FloatList": [("value", kind.TYPE_FLOAT, True)],
+        "Int64List": [("value", kind.TYPE_INT64, True)],
+        "Feature": [(f"{name.lower()}_list", f"{name}List", False) for name in ("Bytes", "Float", "Int64")],
+        "Entry": [("key", kind.TYPE_STRING, False), ("value", "Feature", False)],
+        "Features": [("feature", "Entry", True)],
+        "Example": [("features", "Features", False)],
+    }
+    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
+    for name, fields in messages.items():
+        declared = file.message_type.add(name=name)
+        for number, (field, held, repeated) in enumerate(fields, 1):
+            typed: Any = {"type_name": held, "type": kind.TYPE_MESSAGE} if isinstance(held, str) else {"type": held}
+            label = kind.LABEL_REPEATED if repeated else kind.LABEL_OPTIONAL
+            declared.field.add(name=field, number=number, label=label, **typed)
+    return message_factory.GetMessages([file])["Example"]

@@ -1,0 +1,64 @@
+"""What every reader gives."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+
+from egolap.errors import UserError
+
+Pictures = Callable[[int], Iterable[bytes]]  # a JPEG for each frame, given the longest side that it may have
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recording:
+    """One episode in its publisher's terms. A column has a row for each frame, and is read when it is called."""
+
+    frames: int
+    fps: float | None
+    columns: Mapping[str, Callable[[], np.ndarray]]
+    cameras: Mapping[str, Pictures]
+    instructions: Sequence[str]  # one for each frame
+    names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of a column's values, where they are given
+
+
+class Source(abc.ABC):
+    FORMAT: ClassVar[str]
+    root: Path
+    indices: Sequence[int]
+    absent: Sequence[str] = ()  # cameras that are declared, but have no files at all
+    notes: Sequence[str] = ()  # what is there, but is not read
+    stamp = ""  # changes when metadata that all episodes share does
+
+    @abc.abstractmethod
+    def read(self, index: int) -> Recording: ...
+
+    @abc.abstractmethod
+    def files(self, index: int, cameras: Collection[str]) -> list[Path]:
+        """Those that an episode needs, whether or not they exist."""
+
+
+class Files(Source):
+    """A file for each episode, numbered in the order of their paths."""
+
+    def __init__(self, root: Path, episodes: list[Path]) -> None:
+        self.root, self.episodes, self.indices = root, episodes, range(len(episodes))
+
+    def files(self, index: int, cameras: Collection[str]) -> list[Path]:
+        return [self.episodes[index]]
+
+
+@contextlib.contextmanager
+def reading(file: Path, *errors: type[Exception]) -> Iterator[None]:
+    """A library's complaint about a file, as one line."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        raise UserError(f"{file} is missing; complete the download") from None
+    except (OSError, ValueError, LookupError, TypeError, *errors) as error:
+        reason = " ".join(f"{type(error).__name__}: {error}".split())
+        raise UserError(f"{file} is damaged ({reason:.160}); fetch it again") from None
