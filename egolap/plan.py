@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from egolap.config.jobs import GrpoConfig, JobConfig, PretrainConfig
 from egolap.config.model import CHUNK_STEPS, ModelConfig
-from egolap.model import weights
+from egolap.model import head, weights
 
 GIB = 2**30
 _BYTES = {"float32": 4, "bfloat16": 2}
@@ -71,7 +71,7 @@ def plan_grpo(config: GrpoConfig, model: ModelConfig, shape: Shape, sampler_spee
 
     prefix, limit = _prefix_tokens(model, shape), config.sampling.limit
     chunk = max(limit, config.update.chunk_tokens)
-    logits = 2 * 4 * chunk * model.trunk.vocabulary
+    logits = _logit_bytes(model, chunk)
     activations = config.update.batch * (_trunk_bytes(config, model, prefix + chunk, prefix) + logits)
     state = (_TRAINING_BYTES + size) * trained + (4 + size * bool(config.lora.rank)) * frozen
     cache = 2 * size * model.trunk.layers * _kv_width(model) * (prefix + group * limit)
@@ -98,12 +98,11 @@ def plan_grpo(config: GrpoConfig, model: ModelConfig, shape: Shape, sampler_spee
 def plan_pretraining(config: PretrainConfig, model: ModelConfig, shape: Shape) -> dict[str, Any]:
     count, vision, size = weights.count(weights.layout(model)), model.vision, _BYTES[config.precision]
     prefix, patches = _prefix_tokens(model, shape), shape.cameras * vision.patches
-    text = min(shape.text_tokens, 16) if config.learner.remat else shape.text_tokens
     seeing = _token_bytes(config, vision.width, vision.mlp_width, vision.heads * vision.patches)
     sample = (
         _trunk_bytes(config, model, prefix + shape.text_tokens + CHUNK_STEPS, prefix)
         + patches * vision.layers * (size * vision.width if config.learner.remat else seeing)
-        + 2 * 4 * text * model.trunk.vocabulary
+        + _logit_bytes(model, shape.text_tokens)
     )
     samples = config.batch_size // config.microbatches // config.learner.mesh_size
     state = (_TRAINING_BYTES + 4 + size) * count  # with the average
@@ -129,6 +128,10 @@ def _trunk_bytes(config: JobConfig, model: ModelConfig, tokens: float, keys: int
     if config.learner.remat:
         return tokens * (trunk.layers * _BYTES[config.precision] * (trunk.width + 2 * _kv_width(model)) + 2 * block)
     return tokens * trunk.layers * block
+
+
+def _logit_bytes(model: ModelConfig, tokens: float) -> float:
+    return 2 * 4 * tokens * min(model.trunk.vocabulary, head.BLOCK_ROWS)
 
 
 def _token_bytes(config: JobConfig, width: int, mlp_width: int, attention_scores: int) -> float:

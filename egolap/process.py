@@ -37,6 +37,11 @@ def tune() -> None:
             ctypes.CDLL(None).mallopt(option, int(os.environ[f"MALLOC_{name}"]))
 
 
+def cores() -> int:
+    """That this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def release_memory() -> None:
     if _GLIBC:
         ctypes.CDLL(None).malloc_trim(0)

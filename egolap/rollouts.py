@@ -1,6 +1,7 @@
 """The records that the roles exchange. `wire` turns them into bytes."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
@@ -19,6 +20,8 @@ class Work:
     step: int
     indices: list[int]  # of the observations within the step; with the step, they seed the draws
     observations: list[Observation]
+    prompt_room: int = 1  # prompts are padded to this, so that a job has one shape
+    recurs: bool = False  # whether the job will come to these observations again
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +50,7 @@ class Group:
     prompt: list[int]
     sampler_logprobs: Float[np.ndarray, "G T"]
     reference_logprobs: Float[np.ndarray, "G T"]
+    encoded: Any = None  # within one process, the sampler's prefix of the pass that this group begins
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +88,7 @@ class Batch:
 
     groups: list[Group]
     advantages: Float[np.ndarray, "B G"]
+    prompt_room: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +96,7 @@ class WeightUpdate:
     """The trained tensors after `version` updates: whole, or packed against those of version `base`."""
 
     version: int
-    digest: str
+    digest: str | None  # None within one process, where the tensors stay on their devices
     base: int | None
     tensors: dict[str, np.ndarray]
 

@@ -15,13 +15,12 @@ import tokenizers
 import torch
 import transformers as hf
 from commands import TESTS, egolap, finish, here, launch, rows
+from ours import generate
 from plain import MODEL
 from recording import write_recording
 
 from egolap import hub
-from egolap.actors.sampler import generate
 from egolap.checkpoints import manifest, store
-from egolap.config.jobs import SamplingConfig
 from egolap.config.model import ModelConfig, VisionConfig
 from egolap.conversion import paligemma
 from egolap.data import images, loader
@@ -47,7 +46,7 @@ def views(pixels, prompt):
 
 def logprobs(model, tensors, pixels, prompt, marker, text):
     def score(tensors, views, packed):
-        return tree.score(model.trunk, tensors, vision.observe(model.vision, tensors, *views), packed, 1.0)
+        return tree.score(model.trunk, tensors, encode(model, tensors, views), packed, 1.0)
 
     packed = tree.pack(marker, np.array([[text]]), np.array([[len(text)]]), 8)
     return jax.jit(score)(tensors, views(pixels, prompt), packed)[0, 0]
@@ -237,7 +236,7 @@ def test_an_openpi_checkpoint_computes_what_openpi_does(lap):
 
 def test_sampling_with_no_marker_matches_transformers():
     tensors, uniforms = plain.random_weights(3), np.random.default_rng(0).random((1, 2, 4), np.float32)
-    sample = jax.jit(functools.partial(generate, MODEL, SamplingConfig(ignore_eos=True), [ECHO]))
+    sample = jax.jit(functools.partial(generate, MODEL, [ECHO], stop=-1))
     drawn = sample(tensors, views(pictures(MODEL), PROMPT), uniforms)[-1]
     for tokens, found in zip(drawn.tokens[0], drawn.logprobs[0], strict=True):
         expected = plain.logprobs(plain.paligemma(tensors), pictures(MODEL), PROMPT, [], tokens)

@@ -15,6 +15,7 @@ from egolap.model import vision, weights
 from egolap.pretrain.trainer import moving_average
 from egolap.rollouts import Group, Samples
 from egolap.training import optimizer
+from egolap.training.mesh import Mesh
 
 HOST = plain.random_weights(0)
 TRUNK = {name: value for name, value in HOST.items() if name.startswith("trunk.")}
@@ -58,7 +59,7 @@ def plain_grpo(host, fresh, cap=0):
 
 def our_grpo(trained, frozen, passes, chunk_tokens, fresh, **settings):
     config = GrpoConfig(sampling={"temperature": TEMPERATURE}, **settings)
-    accumulate = jax.jit(functools.partial(gradients.accumulate, MODEL.trunk, config))
+    accumulate = Mesh.claim("learner", config.learner).jit(functools.partial(gradients.accumulate, MODEL.trunk, config))
     (cases, advantages), total, value = batch(), jax.tree.map(np.zeros_like, trained), 0
     for members in passes:  # -1 only fills the shape
         shares = (np.array(members) >= 0) / len(cases)
@@ -73,6 +74,7 @@ def our_grpo(trained, frozen, passes, chunk_tokens, fresh, **settings):
     [
         ([[0, 1, 2]], 384, True, {}),
         ([[0, 1, 2]], 1, False, {}),
+        ([[0, 1, 2]], 200, False, {"learner": {"attention": "fused"}}),
         ([[0, 1], [2, -1]], 12, True, {"learner": {"remat": True}, "loss": {"mismatch_cap": 1.1}}),
     ],
 )

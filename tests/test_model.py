@@ -1,7 +1,6 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import plain
 import pytest
@@ -9,18 +8,19 @@ import scipy.stats
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from ours import generate
 from plain import MODEL
 
-from egolap.actors.sampler import generate
-from egolap.config.jobs import PretrainConfig, SamplingConfig
+from egolap.config.jobs import PretrainConfig, RoleConfig
 from egolap.config.model import ModelConfig
 from egolap.data.loader import Views
 from egolap.language.tokens import EOS
-from egolap.model import decoding, expert, tree, weights
+from egolap.model import decoding, expert, head, tree, weights
 from egolap.model.layers import scope
 from egolap.pretrain import loss
 from egolap.pretrain.examples import Examples
 from egolap.pretrain.trainer import UNCHANGED
+from egolap.training.mesh import Mesh
 
 RNG = np.random.default_rng(0)
 HOST = plain.random_weights(0)
@@ -61,17 +61,16 @@ def sampled(temperature):
     uniforms = np.random.default_rng(1).random((2, 12, 6), np.float32)
     uniforms[:, 0] = decoding.GREEDY
     uniforms[:, 2], uniforms[:, 3, :3] = uniforms[:, 1], uniforms[:, 1, :3]  # a twin, and a branch
-    sampling = SamplingConfig(temperature=temperature)
-    return jax.jit(functools.partial(generate, MODEL, sampling, MARKER))(WEIGHTS, VIEWS, uniforms)
+    return jax.jit(functools.partial(generate, MODEL, MARKER, temperature=temperature))(WEIGHTS, VIEWS, uniforms)
 
 
 @pytest.mark.parametrize(("temperature", "chunk_tokens"), [(1.0, 14), (1.5, 200)])
 def test_cached_decoding_and_the_tree_agree_with_transformers(network, temperature, chunk_tokens):
-    inputs, _, drawn = sampled(temperature)
+    prefix, drawn = sampled(temperature)
     tokens, logprobs, lengths, finished = jax.device_get(drawn)
     assert finished.any() and not finished.all()
     packed = tree.pack(MARKER, tokens, lengths, chunk_tokens)
-    scored = jax.jit(functools.partial(tree.score, MODEL.trunk, temperature=temperature))(WEIGHTS, inputs, packed)
+    scored = jax.jit(functools.partial(tree.score, MODEL.trunk, temperature=temperature))(WEIGHTS, prefix, packed)
     for b, g in np.ndindex(lengths.shape):
         completion = tokens[b, g, : lengths[b, g]]
         assert EOS not in completion[:-1] and (completion[-1] == EOS) == finished[b, g]
@@ -84,11 +83,27 @@ def test_cached_decoding_and_the_tree_agree_with_transformers(network, temperatu
     assert logits.argmax(-1).tolist() == greedy
 
 
+def test_merging_rows_changes_no_completion():
+    """Few distinct numbers make twins that part later. Rows grow from one to over half the group, and then finish."""
+    uniforms = np.random.default_rng(4).choice(np.float32([0.004, 0.35, 0.8]), (2, 64, 12))
+    merged, apart = (
+        jax.jit(functools.partial(generate, MODEL, MARKER, merge=merge))(WEIGHTS, VIEWS, uniforms)[1]
+        for merge in (True, False)
+    )
+    live = [
+        max(len({tuple(row[:t]) for row in group.tolist() if EOS not in row[:t]}) for group in apart.tokens)
+        for t in range(12)
+    ]
+    assert len(set(np.digitize(live, [8, 20, 40], right=True))) == 4 and apart.finished.any(), live
+    np.testing.assert_array_equal(merged.tokens, apart.tokens)
+    np.testing.assert_allclose(merged.logprobs, apart.logprobs, atol=1e-4)
+
+
 def test_draws_follow_the_softmax_and_never_pick_an_impossible_token():
     logits = np.random.default_rng(2).normal(size=300).astype(np.float32)
     logits[:3] = logits[128:256] = logits[-5:] = -1e4
     uniforms = np.append(np.random.default_rng(3).random(40_000, np.float32), np.float32([0, 1 - 2**-24]))
-    tokens, _ = jax.jit(decoding.draw)(jnp.broadcast_to(logits, (len(uniforms), 300)), uniforms)
+    tokens, _ = jax.jit(decoding.draw)(logits[None], np.zeros(len(uniforms), int), uniforms)
     counts, chances = np.bincount(tokens, minlength=300), scipy.special.softmax(logits.astype(float))
     assert not counts[chances == 0].any()
     assert scipy.stats.chisquare(counts[chances > 0], len(uniforms) * chances[chances > 0]).pvalue > 0.01
@@ -119,17 +134,20 @@ def plain_velocity(network, b, noisy, time):
 
 
 def test_ten_euler_steps_from_the_prefix_alone(network):
-    actions = jax.jit(functools.partial(expert.integrate, MODEL))(WEIGHTS, sampled(1.0)[1], EXAMPLES.noise)
+    actions = jax.jit(functools.partial(expert.integrate, MODEL))(WEIGHTS, sampled(1.0)[0], EXAMPLES.noise)
     for b, x in enumerate(EXAMPLES.noise):
         for time in np.linspace(1, 0.1, 10):
             x = x - 0.1 * plain_velocity(network, b, x, time)
         np.testing.assert_allclose(actions[b], x, atol=1e-3)
 
 
-@pytest.mark.parametrize("remat", [False, True])
-def test_pretraining_loss_and_knowledge_insulation(network, remat):
-    config = PretrainConfig(batch_size=2, augmentation=UNCHANGED, learner={"remat": remat})
-    accumulate = jax.jit(functools.partial(loss.accumulate, MODEL, config))
+@pytest.mark.parametrize("large", [False, True])
+def test_pretraining_loss_and_knowledge_insulation(network, large, monkeypatch):
+    """A large model has remat, fused attention and a head in blocks."""
+    monkeypatch.setattr(head, "BLOCK_ROWS", 40 if large else 150)
+    config = PretrainConfig(batch_size=2, augmentation=UNCHANGED, learner={"remat": large})
+    mesh = Mesh.claim("learner", RoleConfig(attention="fused" if large else "plain"))
+    accumulate = mesh.jit(functools.partial(loss.accumulate, MODEL, config))
     zeros = jax.tree.map(np.zeros_like, HOST)
     found, metrics = accumulate(zeros, WEIGHTS, EXAMPLES)
 

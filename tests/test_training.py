@@ -2,8 +2,10 @@
 
 import shutil
 
+import jax
 import ml_dtypes
 import numpy as np
+import plain
 import pytest
 from commands import here, outcome, rows, snapshot
 from hypothesis import given
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 from recording import write_recording
 
 from egolap import wire
+from egolap.actors.sampler import Sampler
 from egolap.checkpoints import manifest, store
 from egolap.config.jobs import PretrainConfig, RewardConfig
 from egolap.data.mixture import Mixture
@@ -38,7 +41,15 @@ def test_dropouts_have_the_papers_rates(sft):
     dataset, count = Mixture(sft / "data"), 2000
     encoder = manifest.find(sft).card.encoder(dataset)
     generators = [np.random.default_rng(index) for index in range(count)]
-    batch = make_examples(PretrainConfig(), encoder, dataset.cameras, 8, [dataset.train[0]] * count, generators)
+    batch = make_examples(
+        PretrainConfig(),
+        encoder,
+        dataset.cameras,
+        encoder.room(dataset.train),
+        8,
+        [dataset.train[0]] * count,
+        generators,
+    )
     reasons, supervised = batch.text[:, 0] == encoder.codec.marker("reasoning")[0], batch.supervised[:, 0]
     np.testing.assert_allclose([reasons.mean(), (reasons & supervised).mean()], [0.5, 0.25], atol=0.03)
     np.testing.assert_allclose(batch.blank.mean(0), [0, 0.1, 0.1], atol=0.02)
@@ -179,3 +190,29 @@ def test_a_delta_on_the_wrong_weights_is_caught():
     zeros, ones = (sync.Version(0, {"w": np.full(1000, value, np.float32)}) for value in (0, 1))
     with pytest.raises(JobError, match="digest"):
         sync.decode(sync.encode(sync.Version(1, zeros.tensors), zeros), ones)
+
+
+def test_reuse_changes_no_bit_and_nothing_compiles_after_the_first_step(sft, tmp_path, monkeypatch):
+    """The set has under 160 windows, so the second step's are all repeats."""
+    job = ["grpo", "smoke", "--init", sft, "--data", sft / "data", "fleet.actors=0", "observations=160", "steps=3"]
+    job += ["sampling.batch=40", "update.batch=40", "sampling.group_size=2"]
+    kept, compiled, parts = [], [], Sampler._parts
+
+    def count(event, *_, **__):
+        compiled.extend([len(rows(tmp_path / "kept"))] * (event == "/jax/core/compile/jaxpr_to_mlir_module_duration"))
+
+    monkeypatch.setattr(Sampler, "_parts", lambda self, work: kept.append(len(self._kept)) or parts(self, work))
+    jax.monitoring.register_event_duration_secs_listener(count)
+    here(*job, "--out", tmp_path / "kept")
+    jax.monitoring.unregister_event_duration_listener(count)
+    assert set(compiled) - {3} == {0} and kept[-1] == len(Mixture(sft / "data").train) < 160
+    here(*job, "--out", tmp_path / "again", "sampling.reuse_gib=0")
+    assert kept[-1] == 0 and outcome(tmp_path / "again") == outcome(tmp_path / "kept")
+
+
+def test_sharing_the_samplers_prefix_gives_the_same_update(grpo, unbroken, tmp_path):
+    here(*grpo, "--out", tmp_path, "fleet.actors=0", "fleet.share_prefix=true", "sampling.batch=2", "steps=2")
+    found, expected = (
+        store.load(manifest.step_folder(run, 2) / "state", ("adam.mu.",)) for run in (tmp_path, unbroken())
+    )
+    plain.assert_close(found, expected)

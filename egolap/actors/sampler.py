@@ -6,11 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
 
+from egolap import wire
 from egolap.checkpoints import manifest, store
-from egolap.config.jobs import GrpoConfig, SamplingConfig
-from egolap.config.model import ModelConfig
+from egolap.config.jobs import GrpoConfig
 from egolap.data import loader
 from egolap.data.loader import Stream
 from egolap.language.tokens import EOS, Codec
@@ -21,64 +20,56 @@ from egolap.training import sync
 from egolap.training.mesh import Mesh
 
 PROBE_SEED = 0  # every run is probed with the same random numbers, which pairs the results
-
-
-def generate(
-    model: ModelConfig,
-    sampling: SamplingConfig,
-    marker: list[int],
-    weights: Weights,
-    views: loader.Views,
-    uniforms: Float[Array, "B G T"],
-) -> tuple[trunk.Inputs, trunk.Prefix, decoding.Completions]:
-    inputs = vision.observe(model.vision, weights, *views)
-    prefix = trunk.encode_prefix(model.trunk, weights, inputs)
-    stop = -1 if sampling.ignore_eos else EOS
-    drawn = decoding.decode(model.trunk, weights, prefix, jnp.array(marker), uniforms, sampling.temperature, stop)
-    return inputs, prefix, drawn
+Unchanging = tuple[trunk.Inputs, trunk.Prefix]  # an observation's image features, and the reference's prefix
 
 
 class Sampler:
     """Starts with the weights of the checkpoint `start`, which remain the reference."""
 
     def __init__(self, config: GrpoConfig, start: str) -> None:
-        checkpoint = manifest.Checkpoint.open(start)
+        checkpoint, sampling = manifest.Checkpoint.open(start), config.sampling
         self._config, self._model, self._folder = config, checkpoint.card.model, checkpoint.folder
-        self._marker = Codec(checkpoint.card.tokenizer, checkpoint.card.conventions).marker(config.sampling.mode)
+        self._marker = Codec(checkpoint.card.tokenizer, checkpoint.card.conventions).marker(sampling.mode)
         self._mesh = Mesh.claim("sampler", config.sampler)
         self._vision, self._reference = self._read("vision."), self._read("trunk.")
         self._held: sync.Version | None = None
-        self._generate = self._mesh.jit(functools.partial(generate, self._model, config.sampling, self._marker))
-        self._flow_loss = self._mesh.jit(functools.partial(expert.flow_loss, self._model))
-        self._score = self._mesh.jit(
-            functools.partial(tree.score, self._model.trunk, temperature=config.sampling.temperature)
+        self._kept: dict[str, Unchanging] = {}
+        self._room = sampling.reuse_gib * 2**30
+
+        def compiled(function: Any, *given: Any, **named: Any) -> Any:
+            return self._mesh.jit(functools.partial(function, *given, **named))
+
+        model, stop = self._model, -1 if sampling.ignore_eos else EOS
+        self._observe = compiled(vision.observe, model.vision)
+        self._encode = compiled(trunk.encode_prefix, model.trunk)
+        self._encode_for_learner = compiled(trunk.encode_for_gradient, model.trunk, config.learner.remat)
+        self._decode = compiled(
+            decoding.decode, model.trunk, temperature=sampling.temperature, stop=stop, merge=sampling.merge
         )
+        self._score = compiled(tree.score, model.trunk, temperature=sampling.temperature)
+        self._flow_loss = compiled(expert.flow_loss, model)
+        self._join = self._mesh.jit(lambda parts: jax.tree.map(lambda *x: jnp.concatenate(x), *parts))
 
     def load(self, update: WeightUpdate) -> None:
         self._held = sync.decode(update, self._held)
-        vars(self).pop("_policy", None)
+        vars(self).pop("_trained", None)
 
     def sample(self, work: Work) -> list[Group]:
-        shape = (self._config.sampling.group_size, self._config.sampling.limit)
-        generators = [loader.generator(self._config.seed, Stream.SAMPLING, work.step, i) for i in work.indices]
-        uniforms = np.stack([rng.random(shape, np.float32) for rng in generators])
-        inputs, _, drawn = self._draw(work, uniforms)
-        return self._groups(work, inputs, drawn)
-
-    def _groups(self, work: Work, inputs: trunk.Inputs, drawn: decoding.Completions) -> list[Group]:
+        inputs, reference = self._unchanging(work)
+        drawn, encoded = self._draw(work, inputs)
         tokens, logprobs, lengths, _ = map(np.asarray, drawn)
-        packed = tree.pack(self._marker, tokens, lengths, self._config.update.chunk_tokens)
-        reference = np.asarray(self._score(self._reference, inputs, self._mesh.split(packed)))
-        features = self._features(work, inputs)
+        packed = tree.pack(self._marker, tokens, lengths, self._config.update.chunk_tokens, self._config.sampling.merge)
+        scored = np.asarray(self._score(self._reference, reference, self._mesh.split(packed)))
         return [
             Group(
                 samples=_samples(drawn, b),
-                features=features[b],
-                prompt=observation.prompt,
+                features=features,
+                prompt=work.observations[b].prompt,
                 sampler_logprobs=logprobs[b],
-                reference_logprobs=reference[b],
+                reference_logprobs=scored[b],
+                encoded=encoded.get(b),
             )
-            for b, observation in enumerate(work.observations)
+            for b, features in enumerate(self._features(work, inputs))
         ]
 
     def probe(self, probe: Probe) -> list[ProbeResult]:
@@ -87,15 +78,48 @@ class Sampler:
         shape = (1 + probe.samples, self._config.sampling.limit)
         uniforms = np.stack([rng.random(shape, np.float32) for rng in generators])
         uniforms[:, 0] = decoding.GREEDY
-        _, prefix, drawn = self._draw(probe, uniforms)
+        inputs = self._join([self._observe(self._vision, *self._mesh.split(part)) for part in self._parts(probe)])
+        prefix = self._encode(self._reference | self._trained, inputs)
+        drawn = self._complete(prefix, uniforms)
         flow = self._flow_loss(self._expert, prefix, *self._fill((probe.actions, np.stack(noise), np.stack(time))))
         losses = np.asarray(flow)[: len(generators)].tolist()
         return [ProbeResult(samples=_samples(drawn, b), flow_loss=loss) for b, loss in enumerate(losses)]
 
-    def _draw(self, work: Work, uniforms: np.ndarray) -> tuple[trunk.Inputs, trunk.Prefix, decoding.Completions]:
-        views = loader.stack(work.observations, self._model.vision.image_size)
-        inputs, prefix, drawn = self._generate(self._vision | self._policy, *self._fill((views, uniforms)))
-        return inputs, prefix, jax.device_get(drawn)
+    def _draw(self, work: Work, inputs: trunk.Inputs) -> tuple[decoding.Completions, dict[int, trunk.Encoded]]:
+        """Also, if they are shared, the prefixes of the learner's passes, by each one's first row."""
+        config, encoded = self._config, {}
+        generators = [loader.generator(config.seed, Stream.SAMPLING, work.step, i) for i in work.indices]
+        uniforms = [rng.random((config.sampling.group_size, config.sampling.limit), np.float32) for rng in generators]
+        if config.fleet.share_prefix:
+            frozen = {name: value for name, value in self._reference.items() if name not in self._trained}
+            for first, part in _in_parts(jax.device_get(inputs), config.pass_size).items():
+                encoded[first] = self._encode_for_learner(self._trained, frozen, self._mesh.split(part))
+            prefix = self._join([each.prefix for each in encoded.values()])
+        else:
+            prefix = self._encode(self._reference | self._trained, inputs)
+        return self._complete(prefix, np.stack(uniforms)), encoded
+
+    def _complete(self, prefix: trunk.Prefix, uniforms: np.ndarray) -> decoding.Completions:
+        weights, marker = self._reference | self._trained, np.array(self._marker, np.int32)
+        return jax.device_get(self._decode(weights, prefix, marker, self._fill(uniforms)))
+
+    def _unchanging(self, work: Work) -> Unchanging:
+        """Each device takes one observation at a time, so what is kept has the very bits that computing gives."""
+        found = []
+        for part in self._parts(work):
+            key = wire.digest(part._asdict())
+            if (result := self._kept.get(key)) is None:
+                inputs = self._observe(self._vision, *self._mesh.split(part))
+                result = inputs, self._encode(self._reference, inputs)
+                # Nothing is ever evicted: in a shuffled epoch, what came last is no likelier to come next.
+                if work.recurs and (size := sum(x.nbytes for x in jax.tree.leaves(result))) <= self._room:
+                    self._kept[key], self._room = result, self._room - size
+            found.append(result)
+        return self._join(found)
+
+    def _parts(self, work: Work) -> list[loader.Views]:
+        views = loader.stack(work.observations, self._model.vision.image_size, prompt_room=work.prompt_room)
+        return list(_in_parts(self._repeat_last(views), self._config.sampler.devices).values())
 
     def _features(self, work: Work, inputs: trunk.Inputs) -> list[np.ndarray]:
         """Of each observation's live cameras."""
@@ -110,8 +134,8 @@ class Sampler:
         return self._mesh.split(self._repeat_last(rows))
 
     @functools.cached_property
-    def _policy(self) -> Weights:
-        return self._reference | self._mesh.place(self._held.tensors if self._held else {})
+    def _trained(self) -> Weights:
+        return self._mesh.place(self._held.tensors if self._held else {})
 
     @functools.cached_property
     def _expert(self) -> Weights:
@@ -119,6 +143,11 @@ class Sampler:
 
     def _read(self, part: str) -> Weights:
         return self._mesh.place(store.load(self._folder / manifest.WEIGHTS, (part,), dtype=self._config.precision))
+
+
+def _in_parts(rows: Any, size: int) -> dict[int, Any]:
+    """By each part's first row."""
+    return {first: type(rows)(*(x[first : first + size] for x in rows)) for first in range(0, len(rows[0]), size)}
 
 
 def _samples(drawn: decoding.Completions, b: int) -> Samples:

@@ -1,1 +1,37 @@
-"""Benchmarks. They run the product's own code on made-up data."""
+"""Benchmarks of the interfaces that users call, through the real code."""
+
+import json
+import pkgutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from egolap.errors import JobError, UserError
+
+UPDATES = ("bench-small", "bench-paper", "group-8", "group-256", "one-camera", "reasoning", "ragged")
+OTHERS = {
+    "trained": "trained:measure", "pretrain": "pretraining:measure", "sampling": "roles:sampling",
+    "reward": "roles:reward", "sync": "roles:weight_sync", "checkpoint": "roles:checkpoint", "policy": "policy:measure",
+    "prepare": "data:preparing", "loader": "data:loading", "startup": "startup:measure", "fleet": "fleet:measure",
+    "report": "report:measure",
+}  # fmt: skip
+NOT_IN_ALL = ("bench-paper", "trained", "prepare")  # they need a GPU, or your recordings
+
+
+def run(name: str, repeats: int, overrides: Sequence[str]) -> dict[str, Any]:
+    if name == "all":
+        return {each: _apart(each, repeats) for each in (*UPDATES, *OTHERS) if each not in NOT_IN_ALL}
+    if name in UPDATES:
+        return pkgutil.resolve_name(f"{__name__}.update:measure")(name, repeats, overrides)
+    if name not in OTHERS:
+        raise UserError(f"no benchmark '{name}'; there are {', '.join([*UPDATES, *OTHERS])} and all")
+    return pkgutil.resolve_name(f"{__name__}.{OTHERS[name]}")(repeats, overrides)
+
+
+def _apart(name: str, repeats: int) -> dict[str, Any]:
+    """In a process of its own, so that its memory is its own."""
+    command = [sys.executable, "-m", "egolap", "bench", name, "--updates", str(repeats), "--json"]
+    if (done := subprocess.run(command, stdout=subprocess.PIPE, check=False)).returncode:
+        raise JobError(f"the benchmark {name} failed")
+    return json.loads(done.stdout)

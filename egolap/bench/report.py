@@ -1,21 +1,22 @@
 """`egolap bench report`: the report of a run with ten million rollouts, and the cost of logging them."""
 
-import os
+import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from egolap.bench import workloads
+from egolap.bench import timing, workloads
 from egolap.config.jobs import GrpoConfig, RewardConfig
 from egolap.config.model import Conventions
-from egolap.data.dataset import Dataset
+from egolap.data.mixture import Mixture
 from egolap.language import grammar
 from egolap.rewards.scoring import Scorer, TextGroup
 from egolap.rollouts import Group, Samples, Target
@@ -27,8 +28,9 @@ DISTINCT_STEPS = 8  # the run repeats these, since making rollouts is not what i
 PHASES = ("seconds", "wait_seconds", "reward_seconds", "learn_seconds")
 
 
-def measure() -> dict[str, Any]:
-    rng, config = np.random.default_rng(0), GrpoConfig()
+def measure(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
+    """Once, whatever `repeats`."""
+    rng, config = np.random.default_rng(0), timing.options(GrpoConfig, overrides)
     size = config.observations * config.sampling.group_size
     with tempfile.TemporaryDirectory(prefix="egolap-bench-") as scratch:
         dataset = workloads.make_set(workloads.WORKLOADS["bench-small"], config.observations, Path(scratch, "set"))
@@ -50,17 +52,17 @@ def measure() -> dict[str, Any]:
 
         start = time.perf_counter()
         command = [sys.executable, "-m", "egolap", "report", scratch]
-        _, _, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+        subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
         return {
             "rollouts": config.steps * size,
             "report_seconds": time.perf_counter() - start,
-            "report_peak_rss_mib": workloads.mebibytes(usage.ru_maxrss),
+            "report_peak_rss_mib": timing.peak_mib(resource.RUSAGE_CHILDREN),
             "report_megabytes": Path(scratch, "report.html").stat().st_size / 1e6,
             "logging_seconds_per_observation": statistics.median(logging) / config.observations,
         }
 
 
-def _random_step(config: GrpoConfig, dataset: Dataset, rng: np.random.Generator) -> records.ScoredStep:
+def _random_step(config: GrpoConfig, dataset: Mixture, rng: np.random.Generator) -> records.ScoredStep:
     shape, grippers = (config.sampling.group_size, workloads.COMPLETION_TOKENS), [None, None]
     texts, groups = [], []
     for _ in range(config.observations):

@@ -1,77 +1,77 @@
-"""`egolap bench bench-small` and `bench-paper`: whole GRPO updates, timed by the run's own log."""
+"""`egolap bench bench-small` and its kin: whole GRPO updates, timed by the run's own log."""
 
-import resource
+import contextlib
+import os
 import statistics
-import tempfile
-import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
 from egolap import plan
-from egolap.bench import workloads
-from egolap.config import loading
+from egolap.bench import parity, policy, timing, workloads
 from egolap.config.jobs import GrpoConfig
-from egolap.errors import UserError
-from egolap.orchestrator.grpo import grpo
-from egolap.runs.folder import RunFolder
+from egolap.data.mixture import Mixture
+from egolap.orchestrator.grpo import GrpoJob, placed
+from egolap.orchestrator.setup import open_run
 
 PHASES = ("wait_seconds", "reward_seconds", "learn_seconds")
-SAMPLED_TOGETHER = 4  # observations; one group alone gives the decoder too few rows for a quick matmul
+
+
+class TimedJob(GrpoJob):
+    """It saves nothing, which at the paper's size would take longer than the updates."""
+
+    def _save(self, step: int) -> int:
+        return step
 
 
 def measure(name: str, updates: int, overrides: Iterable[str] = ()) -> dict[str, Any]:
-    if name not in workloads.WORKLOADS:
-        raise UserError(f"no benchmark '{name}'; there are {', '.join(workloads.WORKLOADS)}, fleet and report")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")  # both roles share the device
     workload = workloads.WORKLOADS[name]
-    settings: dict[str, Any] = {
-        "steps": 1 + updates,
-        "observations": workload.observations,
-        "precision": workload.precision,
-        "fleet": {"actors": 0},
-        "sampling": {"max_tokens": workloads.COMPLETION_TOKENS, "ignore_eos": True},
-        "rewards": workloads.REWARDS,
-    }
-    config = GrpoConfig.parse(loading.override(settings, overrides), name)
-    batch = min(SAMPLED_TOGETHER, config.observations // max(1, config.fleet.actors)) or 1
-    settings["sampling"]["batch"] = batch
-    config = GrpoConfig.parse(loading.override(settings, overrides), name)
-    with tempfile.TemporaryDirectory(prefix="egolap-bench-") as scratch:
-        dataset = workloads.make_set(workload, config.steps * config.observations, Path(scratch, "set"))
-        card = workloads.make_checkpoint(workload, dataset, Path(scratch, "start"))
-        prompt_tokens = len(card.encoder(dataset).observation(dataset.train[0]).prompt)
-        grpo(config.model_copy(update={"data": str(dataset.location)}), Path(scratch, "run"), Path(scratch, "start"))
-        first, *rows = RunFolder(Path(scratch, "run")).rows()
-    peak = workloads.mebibytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    config = workloads.configure(workload, 1 + updates, overrides)
+    with timing.scratch() as scratch:
+        data = workloads.make_set(workload, config.steps * config.observations, scratch / "set")
+        workloads.make_checkpoint(workload, data, scratch / "start")
+        more = parity.measure(config, data, scratch / "start") if config.precision == "bfloat16" else {}
+        more |= policy.latency(scratch / "start", config.precision, 20) if name == "bench-paper" else {}
+        return time_updates(config, data, scratch / "start", scratch / "run") | more
+
+
+def time_updates(config: GrpoConfig, data: Mixture, start: Path, out: Path) -> dict[str, Any]:
+    """The first update compiles, and is not counted."""
+    config = config.model_copy(update={"data": str(data.location)})
+    before = timing.matmul_gflops(config.precision)
+    with (
+        open_run(config, out, start, None) as run,
+        placed(config) as (site, config),
+        contextlib.closing(TimedJob(config, run, site)) as job,
+    ):
+        job.train()
+    (first, *rows), peak = run.folder.rows(), timing.peak_mib()
+    rate = (before + timing.matmul_gflops(config.precision)) / 2
     median = {key: statistics.median(row[key] for row in rows) for key in ("seconds", "tokens", *PHASES)}
-    tokens = median["tokens"] / config.observations
-    flops = sum(plan.grpo_flops(workload.model, plan.Shape(workload.cameras, prompt_tokens, tokens)).values())
+    prompt_tokens, tokens = (
+        run.card.encoder(data).room(data.train).prompt_needed,
+        median["tokens"] / config.observations,
+    )
+    shape = plan.Shape(data.cameras, prompt_tokens, tokens)
+    work = {phase: flops * config.observations / 1e9 for phase, flops in plan.grpo_flops(run.card.model, shape).items()}
     return {
         "seconds_per_update": median["seconds"],
         "seconds_per_observation": median["seconds"] / config.observations,
         "peak_rss_mib": peak,
         **{phase: median[phase] for phase in PHASES},
         "compile_seconds": max(0, first["seconds"] - median["seconds"]),
-        "gflops": flops * config.observations / median["seconds"] / 1e9,
-        "matmul_gflops": matmul_rate(config.precision) / 1e9,
+        "gflops": sum(work.values()) / median["seconds"],
+        "actor_gflops": (work["sample"] + work["reference"]) / statistics.median(row["actor_seconds"] for row in rows),
+        "learner_gflops": work["learn"] / median["learn_seconds"],
+        "matmul_gflops": rate,
+        "share_of_matmul_rate": sum(work.values()) / median["seconds"] / rate,
         "observations": config.observations,
         "prompt_tokens": prompt_tokens,
         "completion_tokens": tokens / config.sampling.group_size,
         "distinct_completions": min(row["distinct_completions"] for row in rows),
+        "invalid_rate": statistics.mean(row["invalid_rate"] for row in rows),
+        "sampler_mismatch": max(row["sampler_mismatch"] for row in rows),
         "actors": config.fleet.actors,
-        "device": f"{jax.devices()[0].device_kind}, JAX {jax.__version__}",
+        "device": timing.device(),
     }
-
-
-def matmul_rate(precision: str) -> float:
-    """FLOP/s of one large square matmul, at the median of several."""
-    size = 2048 if jax.default_backend() == "cpu" else 8192
-    x, times = jax.random.normal(jax.random.key(0), (size, size), precision), []
-    for _ in range(9):
-        start = time.perf_counter()
-        jnp.matmul(x, x).block_until_ready()
-        times.append(time.perf_counter() - start)
-    return 2 * size**3 / statistics.median(times)

@@ -1,17 +1,18 @@
 """The benchmark workloads: a random checkpoint, and a set of random observations of an exact size."""
 
-import sys
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
 from jaxtyping import Float
 
-from egolap import wire
-from egolap.checkpoints import manifest
+from egolap import files
+from egolap.bench import timing
 from egolap.checkpoints.manifest import Card
-from egolap.config.jobs import CheckpointConfig
+from egolap.config.jobs import GrpoConfig
 from egolap.config.model import Conventions, ExpertConfig, ModelConfig, TrunkConfig, VisionConfig
 from egolap.data import embodiments
 from egolap.data.episode import CAMERAS, Episode
@@ -24,15 +25,18 @@ from egolap.rewards.scoring import ParsedGroup
 
 PROMPT_TOKENS = 62
 COMPLETION_TOKENS = 48
+RATIONALE_TOKENS = 12  # with which the longest pre-training target is about as long
 REWARDS = {"function": f"{__name__}:arbitrary_cost", "replace": True}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     model: ModelConfig
-    observations: int
-    precision: str
+    observations: int = 4
+    precision: str = "float32"
     cameras: int = 3
+    sampling: dict[str, Any] = field(default_factory=dict)
+    update: dict[str, Any] = field(default_factory=dict)
 
 
 SMALL = ModelConfig(
@@ -41,18 +45,34 @@ SMALL = ModelConfig(
     expert=ExpertConfig(width=128, mlp_width=512),
 )
 WORKLOADS = {
-    "bench-small": Workload(model=SMALL, observations=4, precision="float32"),
-    "bench-paper": Workload(model=ModelConfig(), observations=32, precision="bfloat16"),
+    "bench-small": Workload(model=SMALL),
+    "bench-paper": Workload(
+        model=ModelConfig(), observations=32, precision="bfloat16", sampling={"batch": 8}, update={"chunk_tokens": 1536}
+    ),
+    "group-8": Workload(model=SMALL, observations=16, sampling={"group_size": 8}),
+    "group-256": Workload(model=SMALL, observations=1, sampling={"group_size": 256}),
+    "one-camera": Workload(model=SMALL, cameras=1),
+    "reasoning": Workload(model=SMALL, observations=2, sampling={"mode": "reasoning", "reasoning_tokens": 200}),
+    "ragged": Workload(model=SMALL, sampling={"ignore_eos": False, "max_tokens": 2 * COMPLETION_TOKENS}),
 }
+SAMPLED_TOGETHER = 256  # rows; fewer make a slow matmul
+
+
+def configure(workload: Workload, steps: int, overrides: Iterable[str]) -> GrpoConfig:
+    settings: dict[str, Any] = {
+        "steps": steps, "observations": workload.observations, "precision": workload.precision, "rewards": REWARDS,
+        "fleet": {"actors": 0}, "update": workload.update, "validation": {"every": 0},
+        "sampling": {"max_tokens": COMPLETION_TOKENS, "ignore_eos": True} | workload.sampling,
+    }  # fmt: skip
+    config = timing.options(GrpoConfig, overrides := list(overrides), **settings)
+    batch = min(SAMPLED_TOGETHER // config.sampling.group_size, config.observations // max(1, config.fleet.actors))
+    settings["sampling"].setdefault("batch", max(1, batch))
+    return timing.options(GrpoConfig, overrides, **settings)
 
 
 def arbitrary_cost(group: ParsedGroup) -> Float[np.ndarray, " G"]:
     """Random weights never speak the grammar. This gives their completions different rewards all the same."""
     return np.array([sum(text.encode()) % 97 for text in group.texts], float)
-
-
-def mebibytes(max_rss: int) -> int:
-    return max_rss >> (20 if sys.platform == "darwin" else 10)
 
 
 def make_set(workload: Workload, windows: int, folder: Path) -> Mixture:
@@ -68,22 +88,32 @@ def make_set(workload: Workload, windows: int, folder: Path) -> Mixture:
         grippers=rng.random((count, 2)),
         images={name: rng.integers(0, 256, (count, size, size, 3), np.uint8) for name in CAMERAS[: workload.cameras]},
         instructions=[" ".join(map(str, rng.integers(0, 999, PROMPT_TOKENS - template))) for _ in range(count)],
+        rationales=[" ".join(["7"] * RATIONALE_TOKENS)] * count,
     )
     return Mixture(write_set("random", [1], lambda _: episode, Layout(frame="base"), folder).folder)
 
 
-def make_checkpoint(workload: Workload, dataset: Mixture, folder: Path) -> Card:
-    """With one token for each word, most of them numbers."""
+def make_checkpoint(
+    workload: Workload, data: Mixture, folder: Path, tokenizer: tokenizers.Tokenizer | None = None
+) -> Card:
+    """By default with one token for each word, most of them numbers."""
     from egolap.checkpoints import store  # the reward service imports this module, and must not wait for JAX
 
-    words = [*tokens.SPECIAL, "<unk>", *map(str, range(workload.model.trunk.vocabulary - 4))]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    robots = embodiments.learnt(dataset, {})
+    if tokenizer is None:
+        words = [*tokens.SPECIAL, "<unk>", *map(str, range(workload.model.trunk.vocabulary - 4))]
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "<unk>"))
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    robots = embodiments.learnt(data, {})
     card = Card(model=workload.model, conventions=Conventions(), embodiments=robots, tokenizer=tokenizer.to_str())
-    initial = weights.initialise(weights.layout(workload.model), 0)
-    initial["trunk.embedding"] *= 0.02 / initial["trunk.embedding"].std()  # as transformers: nearly uniform samples
-    saver = store.Saver(folder, CheckpointConfig(), card)
-    saver.save(0, wire.digest(initial), initial, {})
-    saver.wait()
-    return manifest.find(folder).card
+    with files.new_folder(folder) as new:
+        store.write_streamed(files.path(new), _random_weights(workload), card)
+    return card
+
+
+def _random_weights(workload: Workload) -> Iterator[tuple[str, np.ndarray]]:
+    for seed, (name, tensor) in enumerate(weights.layout(workload.model).items()):
+        embedding = name == "trunk.embedding"  # as in transformers, which gives nearly uniform samples
+        values = weights.initialise({name: tensor._replace(std=0.02) if embedding else tensor}, seed)[name]
+        if embedding and not workload.sampling.get("ignore_eos", True):
+            values[tokens.EOS] *= 16  # a few percent of tokens then end a completion
+        yield name, values.astype(workload.precision)

@@ -315,18 +315,19 @@ def plan(
 
 @app.command()
 def bench(
-    name: Annotated[str, Argument(help="bench-small, bench-paper, fleet or report.")],
+    name: Annotated[str, Argument(help="Such as bench-small. An unknown name lists them all.")],
     overrides: Overrides = None,
     observations: Annotated[int | None, Option(min=1, help="Observations in one update.")] = None,
-    updates: Annotated[int, Option(min=1, help="Timed updates, after one that compiles.")] = 3,
+    updates: Annotated[int, Option(min=1, help="Timed updates or repeats, after one that compiles.")] = 3,
     as_json: Json = False,
 ) -> None:
-    """Time whole GRPO updates, the orchestrator's scaling, or a large report, through the real code."""
-    from egolap.bench import fleet, report, update
+    """Time GRPO updates, or any other part that users call, through the real code."""
+    from egolap import bench
 
-    chosen = [*(overrides or ()), *([f"observations={observations}"] if observations else [])]
-    others = {"fleet": lambda: fleet.measure(updates, chosen), "report": report.measure}
-    show(others[name]() if name in others else update.measure(name, updates, chosen), as_json)
+    show(
+        bench.run(name, updates, [*(overrides or ()), *([f"observations={observations}"] if observations else [])]),
+        as_json,
+    )
 
 
 def _settings(schema: Any, config: str, overrides: list[str] | None, data: str | None) -> Any:

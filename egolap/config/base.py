@@ -23,8 +23,9 @@ class Settings(pydantic.BaseModel):
             if first["type"] == "extra_forbidden":
                 stray = next(iter(flatten({key: first["input"]})), key)
                 named = ".".join(part for part in stray.split(".") if not part.isdigit())
-                nearest = difflib.get_close_matches(named, list(cls.dotted_keys()), n=1, cutoff=0)[0]
-                raise UserError(f"{source}: unknown key '{stray}'; did you mean '{nearest}'?") from None
+                nearest = difflib.get_close_matches(named, list(cls.dotted_keys()), n=1, cutoff=0)
+                cure = f"did you mean '{nearest[0]}'?" if nearest else "this takes no settings"
+                raise UserError(f"{source}: unknown key '{stray}'; {cure}") from None
             reason = first["msg"].removeprefix("Value error, ")
             given = "" if isinstance(first["input"], dict) else f" (got {first['input']!r})"
             raise UserError(": ".join(filter(None, [source, key, reason])) + given) from None

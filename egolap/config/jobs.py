@@ -41,6 +41,8 @@ class RoleConfig(Settings):
     """`auto` takes an accelerator if there is one. A named device must be present."""
     devices: PositiveInt = 1
     """Devices for each process."""
+    attention: Literal["plain", "fused"] = "plain"
+    """`fused` is cuDNN's kernel on a GPU in bfloat16, which has not been run. `bench-paper` checks it."""
     cpus: NonNegativeFloat = 0
     """CPUs that Ray reserves for each process."""
     resources: dict[str, PositiveFloat] = {}
@@ -151,6 +153,8 @@ class PretrainConfig(JobConfig):
     """Parts in which a batch's gradient is accumulated."""
     text_weight: NonNegativeFloat = 0.8
     """λ of Eq. 2."""
+    flow_weight: NonNegativeFloat = 1.0
+    """0 leaves the expert out, and untrained."""
     reasoning_context: Share = 0.5
     """Chance that a sample's rationale is in its target (Eq. 7)."""
     reasoning_loss: Share = 0.5
@@ -185,6 +189,10 @@ class SamplingConfig(Settings):
     """Always draw to the limit. For benchmarks: no such completion is valid."""
     batch: PositiveInt = 1
     """Observations for each sampler device in one unit of work."""
+    merge: bool = True
+    """Compute once what completions share, and nothing past their ends. False is for benchmarks."""
+    reuse_gib: NonNegativeFloat = 1
+    """Memory on each actor for image features and reference prefixes that a later epoch will need."""
 
     @property
     def limit(self) -> int:
@@ -246,6 +254,8 @@ class FleetConfig(Settings):
     """Update n trains on samples from weights that are this many updates old."""
     deadline_seconds: PositiveFloat = 600
     """An actor that takes longer over one unit of work is replaced."""
+    share_prefix: bool = False
+    """With no actors, the learner takes over the sampler's prefixes. A whole step's activations are then held."""
 
 
 class GrpoConfig(JobConfig):
@@ -253,6 +263,7 @@ class GrpoConfig(JobConfig):
     FREE = (
         *JobConfig.FREE, "fleet.actors", "fleet.deadline_seconds", "rewards.seconds", "loss.mismatch_limit",
         "sampler.cpus", "sampler.resources", "sampler.python", "sampling.cache_gib",
+        "sampling.reuse_gib",
     )  # fmt: skip
 
     steps: PositiveInt = 1000
@@ -287,6 +298,13 @@ class GrpoConfig(JobConfig):
             raise ValueError("observations must be a multiple of update.minibatches")
         if self.fleet.actors == 0 and (self.learner.hosts > 1 or self.cluster.address or self.sampler.python):
             raise ValueError("learner.hosts, cluster.address and sampler.python need Ray; raise fleet.actors from 0")
+        together = (self.fleet.actors, self.fleet.staleness, self.sampling.batch % self.update.batch) == (0, 0, 0)
+        single = {self.learner.devices, self.sampler.devices, self.update.minibatches} == {1}
+        if self.fleet.share_prefix and not (together and single and self.sampling.backend == "jax"):
+            raise ValueError(
+                "fleet.share_prefix needs no actors, no staleness, one device, one minibatch, the jax back end, "
+                "and a sampling.batch that is a multiple of update.batch"
+            )
         if self.sampling.backend == "vllm" and (self.sampler.devices > 1 or self.sampler.device == "tpu"):
             raise ValueError("each vLLM actor takes one GPU; set sampler.device=gpu and sampler.devices=1")
         return self

@@ -1,6 +1,7 @@
 """Which windows a step trains on, and how they look to the model. Both depend only on seed and position."""
 
 import enum
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,7 +17,8 @@ from egolap.language import grammar, prompt
 from egolap.language.tokens import Codec
 from egolap.rollouts import Observation, Target
 
-PROMPT_BUCKET = 8  # prompts are padded to a multiple of this, so that few shapes are compiled
+MEASURED_WINDOWS = 256
+GROWTH = 1.25
 
 
 class Stream(enum.IntEnum):
@@ -46,9 +48,27 @@ class Loader:
             grain.MapDataset.source(split).shuffle((seed + i) % 2**32).repeat() for i, split in enumerate(train.splits)
         ]
         self._order = grain.MapDataset.mix(orders, list(train.shares))
+        self._shortest_epoch = min(len(split) / share for split, share in zip(train.splits, train.shares, strict=True))
 
     def __getitem__(self, position: int) -> Window:
         return self._order[position]
+
+    def recurs(self, draws: int) -> bool:
+        """Whether so many more draws are likely to repeat a window."""
+        return draws > self._shortest_epoch / 2
+
+
+class Room(NamedTuple):
+    """The most tokens that a job's data usually needs."""
+
+    prompt_needed: int
+    action: int
+    target: int  # with its marker and rationale
+
+    @property
+    def prompt(self) -> int:
+        """Attention's matmuls are up to half as fast again when the keys come in eights."""
+        return -(-self.prompt_needed // 8) * 8
 
 
 class Encoder:
@@ -68,6 +88,17 @@ class Encoder:
         action = grammar.write(windows.net_motion(window.actions), window.grippers, self.codec.conventions)
         return Target(action=action, grippers=window.grippers)
 
+    def room(self, train: Joined, rationales: bool = True) -> Room:
+        """By windows from every set."""
+
+        def lengths(window: Window) -> tuple[int, int, int]:
+            action = self.target(window).action
+            whole, _ = self.codec.target(action, window.rationale if rationales else "")
+            return len(self.observation(window).prompt), sum(self.codec.target(action)[1]), len(whole)
+
+        count = max(16, MEASURED_WINDOWS // len(train.splits))
+        return Room(*np.max([lengths(split[i]) for split in train.splits for i in split.spread(count)], 0).tolist())
+
     def actions(self, window: Window) -> Float[np.ndarray, "steps size"]:
         """A single arm takes the first seven columns, and the rest are zero."""
         chunk, rows = np.zeros(self.expert.chunk, np.float32), windows.resample(window.actions, self.expert.steps)
@@ -80,10 +111,12 @@ class Padded(NamedTuple):
     mask: Bool[np.ndarray, "B N"]
 
 
-def pad(rows: Sequence[Sequence | np.ndarray], multiple: int = 1) -> Padded:
-    """Rows of different lengths as one array, zero-filled to a length that is a multiple of `multiple`."""
+def pad(rows: Sequence[Sequence | np.ndarray], room: int = 1) -> Padded:
+    """Rows as one array, zero-filled to `room`. If they do not fit, it grows in steps, so that few shapes arise."""
     lengths, first = np.array([len(row) for row in rows]), np.asarray(rows[0])
-    mask = np.arange(-(-lengths.max() // multiple) * multiple) < lengths[:, None]
+    while room < lengths.max():
+        room = math.ceil(GROWTH * room)
+    mask = np.arange(room) < lengths[:, None]
     values = np.zeros((*mask.shape, *first.shape[1:]), np.int32 if first.dtype.kind == "i" else first.dtype)
     values[mask] = np.concatenate(rows)
     return Padded(values, mask)
@@ -98,7 +131,6 @@ class Views(NamedTuple):
     prompt_mask: Bool[np.ndarray, "B L"]
 
 
-def stack(observations: Sequence[Observation], image_size: int, cameras: int = 1) -> Views:
-    """With room for at least `cameras`."""
+def stack(observations: Sequence[Observation], image_size: int, cameras: int = 1, prompt_room: int = 1) -> Views:
     pixels = [np.stack([images.letterbox(jpeg, image_size) for jpeg in each.images]) for each in observations]
-    return Views(*pad(pixels, cameras), *pad([each.prompt for each in observations], PROMPT_BUCKET))
+    return Views(*pad(pixels, cameras), *pad([each.prompt for each in observations], prompt_room))

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import logging
-import os
 import shutil
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,7 +15,7 @@ import pydantic
 import xxhash
 from tqdm import tqdm
 
-from egolap import files
+from egolap import files, process
 from egolap.config.base import Settings
 from egolap.data import dataset, writing
 from egolap.data.episode import Episode
@@ -167,7 +166,7 @@ def _check_cameras(spec: Spec, entries: Sequence[Entry]) -> None:
 
 def _in_threads(write: Callable[[int], Entry], indices: Sequence[int]) -> Iterator[Entry]:
     """Results in order, with few waiting. The decoders and encoders release the interpreter's lock."""
-    threads = min(32, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+    threads = min(32, process.cores())
     pool, waiting = ThreadPoolExecutor(threads), collections.deque[Future[Entry]]()
     try:
         for index in indices:

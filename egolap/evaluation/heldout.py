@@ -26,13 +26,14 @@ Measures = dict[str, np.ndarray]  # one value for each observation
 
 
 def make_probe(
-    heldout: Joined, encoder: Encoder, positions: Sequence[int], samples: int = SAMPLES
+    heldout: Joined, encoder: Encoder, positions: Sequence[int], prompt_room: int, samples: int = SAMPLES
 ) -> tuple[Probe, list[Target]]:
     windows = [heldout[position] for position in positions]
     probe = Probe(
         step=0,
         indices=list(positions),
         observations=[encoder.observation(window) for window in windows],
+        prompt_room=prompt_room,
         samples=samples,
         actions=np.stack([encoder.actions(window) for window in windows]),
     )
@@ -110,9 +111,9 @@ def _measure(
     sampling = SamplingConfig.parse({"mode": (mode := mode or own.mode), "batch": BATCH} | room, "--mode")
     sampler = Sampler(GrpoConfig(sampling=sampling, precision=trained.precision), str(checkpoint.folder))
     service = RewardService(RewardConfig(), checkpoint.card.tokenizer, checkpoint.card.conventions, mode == "reasoning")
-    results, scores = [], []
+    results, scores, prompt_room = [], [], encoder.room(dataset.train).prompt
     for first in tqdm(range(0, len(positions), BATCH), "held-out batches", disable=None):
-        probe, targets = make_probe(dataset.heldout, encoder, positions[first : first + BATCH], samples)
+        probe, targets = make_probe(dataset.heldout, encoder, positions[first : first + BATCH], prompt_room, samples)
         results += (found := sampler.probe(probe))
         scores += service.score(targets, [result.samples for result in found])
     windows, names = (dataset.heldout[position] for position in positions), list(dataset.sets)

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -73,68 +74,63 @@ _DIRECTIONS = {(axis.positive, axis.unit): (axis.column, 1.0) for axis in AXES}
 _DIRECTIONS |= {(axis.negative, axis.unit): (axis.column, -1.0) for axis in AXES}
 _DIRECTIONS["move backward", "cm"] = _DIRECTIONS["move back", "cm"]
 _PHRASE = re.compile(r"(\w+ \w+) ([0-9]{1,6}(?:\.[0-9]{1,6})?) (\w+)")
-_TWO_ARMS = re.compile(r"(left|right) arm ?:([^:]*)\. ?(left|right) arm ?:([^:]*)")
-_KEEP = -1.0
-_LONGEST = 512  # characters; twice the longest valid two-arm clause
+_LABEL = r"\s*((?ai:left|right))\s+(?ai:arm)\s*:"
+_TWO_ARMS = re.compile(rf"{_LABEL}([^:]*)\.{_LABEL}([^:]*)")
+_UNKNOWN, _KEEP = GRIPPER + 1, -1.0  # the column of an unknown phrase, and the value of `maintain`
+_FAULTS = (None, Invalid.ARMS, Invalid.PHRASE, Invalid.REPEAT, Invalid.NO_GRIPPER, Invalid.UNKNOWN_GRIPPER)
 
 
 def parse(text: str, grippers: Grippers) -> list[list[float]] | Invalid:
     """The rows of a `Motion`, one for each entry of `grippers`, or why the text is invalid."""
-    text = " ".join(text.split()).removesuffix(".")
-    if len(text) > 2 * _LONGEST or not text.isascii():
-        return Invalid.PHRASE
-    clauses = _clauses(text.lower(), len(grippers))
-    if clauses is None:
-        return Invalid.ARMS
-    arms = []
-    for clause, open_now in zip(clauses, grippers, strict=True):
-        arm = _parse_clause(clause, open_now)
-        if isinstance(arm, Invalid):
-            return arm
-        arms.append(arm)
-    return arms
+    motions, (reason,) = parse_all([text], grippers)
+    return reason or motions[0].tolist()
+
+
+def parse_all(texts: Sequence[str], grippers: Grippers) -> tuple[Float[np.ndarray, "G A 7"], list[Invalid | None]]:
+    """Each text's motion, or else NaN and the reason."""
+    shape = len(texts), len(grippers), _UNKNOWN + 1
+    split = [_clauses(text.rstrip().removesuffix("."), len(grippers)) for text in texts]
+    clauses = [clause for each in split for clause in each or [""] * len(grippers)]
+    meanings = np.fromiter(map(_parse_phrase, ",".join(clauses).split(",")), complex)
+    owners = np.arange(len(clauses)).repeat([clause.count(",") + 1 for clause in clauses])
+    cells = owners * shape[2] + meanings.real.astype(int)
+    counts, values = (np.bincount(cells, x, math.prod(shape)).reshape(shape) for x in (None, meanings.imag))
+    now = np.array([np.nan if each is None else each for each in grippers], float)
+    values[..., GRIPPER] = np.where(values[..., GRIPPER] == _KEEP, now, values[..., GRIPPER])
+    faults = np.stack(
+        [
+            np.zeros(len(texts), bool),
+            np.array([each is None for each in split]),
+            counts[..., _UNKNOWN].any(1),
+            (counts > 1).any((1, 2)),
+            ~counts[..., GRIPPER].all(1),
+            np.isnan(values[..., GRIPPER]).any(1),
+        ]
+    ).argmax(0)
+    return np.where(faults[:, None, None], np.nan, values[..., :_UNKNOWN]), [_FAULTS[i] for i in faults.tolist()]
 
 
 def count_arms(text: str) -> int:
     return 2 if ":" in text else 1
 
 
-def _clauses(text: str, arms: int) -> list[str] | None:
-    if count_arms(text) != arms:
-        return None
+def _clauses(text: str, arms: int) -> Sequence[str] | None:
     if arms == 1:
-        return [text]
-    match = _TWO_ARMS.fullmatch(text)
-    if not match or match[1] == match[3]:
+        return None if ":" in text else [text]
+    if not (match := _TWO_ARMS.fullmatch(text)) or len(match[1]) == len(match[3]):
         return None
-    return [match[2], match[4]] if match[1] == "left" else [match[4], match[2]]
-
-
-def _parse_clause(clause: str, open_now: bool | None) -> list[float] | Invalid:
-    values: dict[int, float] = {}
-    for phrase in clause.split(","):
-        meaning = _parse_phrase(phrase)
-        if meaning is None:
-            return Invalid.PHRASE
-        if meaning[0] in values:
-            return Invalid.REPEAT
-        values[meaning[0]] = meaning[1]
-    if GRIPPER not in values:
-        return Invalid.NO_GRIPPER
-    if values[GRIPPER] == _KEEP:
-        if open_now is None:
-            return Invalid.UNKNOWN_GRIPPER
-        values[GRIPPER] = float(open_now)
-    return [values.get(column, 0.0) for column in range(GRIPPER + 1)]
+    return match.group(2, 4) if len(match[1]) == len("left") else match.group(4, 2)
 
 
 @functools.lru_cache(maxsize=8192)  # a policy says few distinct phrases
-def _parse_phrase(phrase: str) -> tuple[int, float] | None:
-    phrase = phrase.strip()
+def _parse_phrase(phrase: str) -> complex:
+    """The column, plus i times the value: NumPy reads complex numbers several times as fast as pairs."""
+    phrase = " ".join(phrase.split())
+    phrase = phrase.lower() if phrase.isascii() else ""
     if phrase in GRIPPER_PHRASES:
-        return GRIPPER, {CLOSE: 0.0, OPEN: 1.0, MAINTAIN: _KEEP}[phrase]
+        return complex(GRIPPER, {CLOSE: 0.0, OPEN: 1.0, MAINTAIN: _KEEP}[phrase])
     match = _PHRASE.fullmatch(phrase)
     if not match or (match[1], match[3]) not in _DIRECTIONS:
-        return None
+        return complex(_UNKNOWN)
     column, sign = _DIRECTIONS[match[1], match[3]]
-    return column, sign * float(match[2])
+    return complex(column, sign * float(match[2]))

@@ -23,6 +23,7 @@ class Pass(NamedTuple):
     inputs: trunk.Inputs
     tree: tree.Tree
     tokens: loss.Tokens
+    encoded: trunk.Encoded | None = None  # if the sampler has done that already
 
 
 def assemble(
@@ -31,10 +32,12 @@ def assemble(
     shares: Float[np.ndarray, " B"],
     marker: list[int],
     chunk_tokens: int,
+    prompt_room: int = 1,
+    merge: bool = True,
 ) -> Pass:
     """`shares` is each group's part of the loss. A group with none only fills the shape, and its text is not run."""
-    features, images = loader.pad([group.features for group in groups])
-    prompt, live = loader.pad([group.prompt for group in groups], loader.PROMPT_BUCKET)
+    features, images = loader.pad([group.features for group in groups], max(len(group.features) for group in groups))
+    prompt, live = loader.pad([group.prompt for group in groups], prompt_room)
     ids = np.stack([group.samples.tokens for group in groups])
     lengths = np.stack([group.samples.lengths for group in groups])
     sampler = np.stack([group.sampler_logprobs for group in groups])
@@ -47,7 +50,7 @@ def assemble(
         old=sampler,
     )
     inputs = trunk.Inputs(features, prompt, np.concatenate([images, live], axis=1))
-    return Pass(inputs, tree.pack(marker, ids, lengths * (shares > 0)[:, None], chunk_tokens), tokens)
+    return Pass(inputs, tree.pack(marker, ids, lengths * (shares > 0)[:, None], chunk_tokens, merge), tokens)
 
 
 def accumulate(
@@ -60,9 +63,8 @@ def accumulate(
     """
     remat, temperature = config.learner.remat, config.sampling.temperature
 
-    def encode(trained: Weights) -> tuple[tuple[KV, ...], trunk.Prefix]:
-        prefix = trunk.encode_prefix(model, frozen | trained, batch.inputs, remat)
-        return prefix.layers, prefix
+    encoded, pull_back = batch.encoded or trunk.encode_for_gradient(model, remat, trained, frozen, batch.inputs)
+    layers = encoded.layers
 
     def chunk_loss(trained: Weights, layers: tuple[KV, ...], chunk: tree.Chunk) -> tuple[Array, dict[str, Array]]:
         prefix = encoded._replace(layers=layers)
@@ -74,7 +76,6 @@ def accumulate(
         gradients = jax.grad(chunk_loss, (0, 1), has_aux=True)(trained, layers, batch.tree.chunk(index))
         return jax.tree.map(jnp.add, sums, gradients)
 
-    layers, pull_back, encoded = jax.vjp(encode, trained, has_aux=True)
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), layers)
     start = (total, zeros), dict.fromkeys(loss.STATISTICS, jnp.zeros(()))
     (total, cotangents), statistics = jax.lax.fori_loop(0, batch.tree.used.max(), add_chunk, start)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,7 +14,7 @@ from egolap.data import loader
 from egolap.errors import JobError
 from egolap.language.tokens import Codec
 from egolap.learner import gradients
-from egolap.model import tree, weights
+from egolap.model import tree, trunk, weights
 from egolap.model.layers import Weights, scope
 from egolap.rollouts import Batch, Seat, WeightUpdate
 from egolap.training import mesh, optimizer, sync
@@ -25,6 +26,7 @@ class Learner:
         mesh.reserve_cpu_devices(config.learner.devices)
         mesh.join_hosts(seat, config.learner.hosts, config.cluster.start_seconds)
         self._config, self._seat = config, seat
+        self._send = sync.encode if config.fleet.actors else sync.hand_over
         self._mesh = Mesh.claim("learner", config.learner, config.learner.fsdp, config.learner.hosts)
         card = manifest.Checkpoint.open(start).card
         self._marker = Codec(card.tokenizer, card.conventions).marker(config.sampling.mode)
@@ -41,6 +43,7 @@ class Learner:
         else:
             trained = {name: self._frozen.pop(name) for name in layout}
         self._optimizer = optimizer.Optimizer(config.optimizer, self._mesh, trained, saved)
+        self._working = optimizer.cast(trained, config.precision)
         self._base = optimizer.cast({k: v for k, v in self._frozen.items() if "trunk." in k}, config.precision)
 
         # Later steps sample from these, so they are part of the state.
@@ -52,12 +55,13 @@ class Learner:
             donate_argnums=0,
             out_shardings=(self._mesh.shardings(trained), self._mesh.replicated),
         )
+        self._encode = self._mesh.jit(functools.partial(trunk.encode_prefix, card.model.trunk))
         score = functools.partial(tree.score, card.model.trunk, temperature=config.sampling.temperature)
         self._score = self._mesh.jit(score, out_shardings=self._mesh.batch)
 
     def held(self) -> list[WeightUpdate]:
         """Every version that a later step may sample from, oldest first. Only the first host answers."""
-        return [sync.encode(version) for version in self._versions] if self._seat.rank == 0 else []
+        return [self._send(version) for version in self._versions] if self._seat.rank == 0 else []
 
     def update(self, step: int, batch: Batch, deltas: bool) -> tuple[dict[str, float], WeightUpdate | None]:
         """Metrics, and from the first host the new weights."""
@@ -69,23 +73,26 @@ class Learner:
             minibatches[1:] = [[self._rescored(each) for each in passes] for passes in minibatches[1:]]
         rows = []
         for index, passes in enumerate(minibatches):
-            total, metrics = self.gradient(passes, fresh=index == 0 and (on_policy or config.loss.mismatch_cap > 0))
+            if index == 0 and config.fleet.share_prefix:
+                firsts = batch.groups[:: config.pass_size]
+                passes = [each._replace(encoded=group.encoded) for each, group in zip(passes, firsts, strict=True)]
+            total, metrics = self._gradient(passes, fresh=index == 0 and (on_policy or config.loss.mismatch_cap > 0))
             if index == 0 and on_policy and metrics["sampler_mismatch"] > config.loss.mismatch_limit:
                 raise JobError(
                     f"step {step}: sampler and learner log-probs differ by {metrics['sampler_mismatch']:.3g} at equal "
                     "weights, which is over loss.mismatch_limit; the update was not applied"
                 )
             rows.append(metrics | self._optimizer.apply(total))
+            self._working = optimizer.cast(self._optimizer.weights, config.precision)
         self._remember(step)
         means = {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
-        update = sync.encode(self._versions[-1], previous if deltas else None) if self._seat.rank == 0 else None
+        update = self._send(self._versions[-1], previous if deltas else None) if self._seat.rank == 0 else None
         return means | {"sampler_mismatch": rows[0]["sampler_mismatch"]}, update
 
-    def gradient(self, passes: list[gradients.Pass], fresh: bool) -> tuple[Weights, dict[str, float]]:
-        working = optimizer.cast(self._optimizer.weights, self._config.precision)
+    def _gradient(self, passes: list[gradients.Pass], fresh: bool) -> tuple[Weights, dict[str, float]]:
         total, parts = self._optimizer.zeros(self._optimizer.weights), []
         for each in passes:
-            total, statistics = self._accumulate(total, working, self._base, each, fresh)
+            total, statistics = self._accumulate(total, self._working, self._base, each, fresh)
             parts.append(jax.device_get(statistics))
         return total, {name: sum(float(part[name]) for part in parts) for name in parts[0]}
 
@@ -102,9 +109,12 @@ class Learner:
         self._saver.wait()
 
     def _remember(self, number: int) -> None:
-        working = optimizer.cast(self._optimizer.weights, self._config.precision)
-        # A copy, since on the CPU a view would share memory that the next update overwrites.
-        newest = sync.Version(number, {name: mesh.gather(value).copy() for name, value in working.items()})
+        tensors: dict[str, Any] = self._working
+        if self._config.fleet.actors:
+            tensors = {name: mesh.gather(value) for name, value in tensors.items()}
+        if self._config.precision == "float32":  # these are the master weights, which the next update overwrites
+            tensors = {name: value.copy() for name, value in tensors.items()}
+        newest = sync.Version(number, tensors)
         self._versions = [*self._versions, newest][-1 - self._config.fleet.staleness :]
 
     def _minibatches(self, step: int, size: int) -> Iterator[np.ndarray]:
@@ -118,15 +128,16 @@ class Learner:
         for first in range(0, len(members), size):
             rows = first + np.array(self._mesh.local_rows(size))
             chosen, shares = members[np.minimum(rows, len(members) - 1)], (rows < len(members)) / len(members)
-            groups, chunk_tokens = [batch.groups[index] for index in chosen], self._config.update.chunk_tokens
-            yield self._mesh.split(
-                gradients.assemble(groups, batch.advantages[chosen], shares, self._marker, chunk_tokens)
-            )
+            groups, config = [batch.groups[index] for index in chosen], self._config
+            packing = self._marker, config.update.chunk_tokens, batch.prompt_room, config.sampling.merge
+            yield self._mesh.split(gradients.assemble(groups, batch.advantages[chosen], shares, *packing))
 
     def _rescored(self, each: gradients.Pass) -> gradients.Pass:
         """With the learner's own log-probs, before any update of this step, as the old ones."""
-        working = self._base | optimizer.cast(self._optimizer.weights, self._config.precision)
-        return each._replace(tokens=each.tokens._replace(old=self._score(working, each.inputs, each.tree)))
+        working = self._base | self._working
+        return each._replace(
+            tokens=each.tokens._replace(old=self._score(working, self._encode(working, each.inputs), each.tree))
+        )
 
 
 def _stale_versions(saved: dict, precision: str) -> list[sync.Version]:

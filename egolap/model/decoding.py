@@ -1,5 +1,10 @@
-"""Sampling many completions against one prefix, with a key-value cache."""
+"""Sampling many completions against one prefix, with a key-value cache.
 
+Completions that are the same so far run as one row, and finished ones do not run. Shapes must be static, so each step
+takes the narrowest of a few widths that holds the rows which are left.
+"""
+
+import functools
 from typing import NamedTuple
 
 import jax
@@ -13,6 +18,10 @@ from egolap.model.layers import KV, Weights
 
 GREEDY = -1.0  # in place of a uniform number: take the likeliest token
 BLOCK = 128
+WIDTHS = (1 / 8, 5 / 16, 5 / 8)  # of the group
+NARROWEST = 6  # rows; a width below this saves less than it takes to compile
+Layers = tuple[KV, ...]
+Drawn = tuple[Int[Array, "B G"], Float[Array, "B G"]]
 
 
 class Completions(NamedTuple):
@@ -24,6 +33,13 @@ class Completions(NamedTuple):
     finished: Bool[Array, "B G"]
 
 
+class State(NamedTuple):
+    out: Completions
+    cache: Layers
+    twins: Int[Array, "B G"]  # the first completion that has the same tokens
+    t: Int[Array, ""]
+
+
 def decode(
     config: TrunkConfig,
     weights: Weights,
@@ -32,68 +48,87 @@ def decode(
     uniforms: Float[Array, "B G T"],
     temperature: float,
     stop: int = EOS,
+    merge: bool = True,
 ) -> Completions:
     """Continue `marker`. The randomness is all in `uniforms`: one number for each token that may be drawn."""
     (b, g, limit), prefix = uniforms.shape, prefix.before(marker[:1])
     given, slots = len(marker), jnp.arange(len(marker) + limit - 1)
+    widths = [*(int(g * share) for share in WIDTHS if merge and g * share >= NARROWEST), g]
 
-    def feed(layers: tuple[KV, ...], tokens: Int[Array, "B R N"], slot: Int[Array, ""]) -> tuple[Array, tuple[KV, ...]]:
+    def feed(cache: Layers, tokens: Int[Array, "B R N"], slot: Int[Array, ""]) -> tuple[Array, Layers]:
         offsets = (slot + jnp.arange(tokens.shape[-1]))[None, None]
-        cache = trunk.Cache(layers, slot)
-        states, layers = trunk.run_text(weights, prefix, tokens, offsets, slots <= offsets[..., None], cache)
-        return trunk.logits(weights, states[:, :, -1]) / temperature, layers
+        mask = slots <= offsets[..., None]
+        states, cache = trunk.run_text(weights, prefix, tokens, offsets, mask, trunk.Cache(cache, slot))
+        return trunk.logits(weights, states[:, :, -1]) / temperature, cache
 
-    def record(out: Completions, logits: Float[Array, "B G V"], t: Int[Array, ""]) -> Completions:
-        tokens, logprobs = draw(logits, uniforms[:, :, t])
-        return Completions(
-            out.tokens.at[:, :, t].set(jnp.where(out.finished, PAD, tokens)),
-            out.logprobs.at[:, :, t].set(jnp.where(out.finished, 0.0, logprobs)),
-            out.lengths + ~out.finished,
-            out.finished | (tokens == stop),
-        )
+    def run(width: int, state: State, leads: Bool[Array, "B G"]) -> tuple[Drawn, Layers]:
+        """The next tokens, and the keys and values of the last ones."""
+        slot, last = given + state.t - 1, state.out.tokens[:, :, state.t - 1]
+        chosen = jnp.argsort(~leads, stable=True)[:, :width]
+        rows = jnp.clip(_pick(jnp.cumsum(leads, axis=1) - 1, state.twins), 0, width - 1)
+        logits, cache = feed(_pick_rows(state.cache, chosen), _pick(last, chosen)[..., None], slot)
+        newest = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, slot, 1, axis=3), cache)
+        return jax.vmap(draw)(logits, rows, uniforms[:, :, state.t]), _pick_rows(newest, rows)
 
-    def step(carry: tuple[Completions, tuple[KV, ...], Array]) -> tuple[Completions, tuple[KV, ...], Array]:
-        out, layers, t = carry
-        logits, layers = feed(layers, out.tokens[:, :, t - 1, None], given + t - 1)
-        return record(out, logits, t), layers, t + 1
+    def step(state: State) -> State:
+        leads = (state.twins == jnp.arange(g)) & ~state.out.finished
+        narrowest = jnp.sum(jnp.array(widths) < leads.sum(1).max())
+        drawn, newest = jax.lax.switch(narrowest, [functools.partial(run, width) for width in widths], state, leads)
+        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=given + state.t - 1, axis=3)
+        return _advance(state._replace(cache=jax.tree.map(write, state.cache, newest)), drawn, stop)
 
     # The marker is the same for the whole group, so it runs as one row.
     empty = jnp.zeros((b, config.kv_heads, 1, len(slots), config.head_size), weights["trunk.embedding"].dtype)
-    logits, layers = feed((KV(empty, empty),) * config.layers, jnp.broadcast_to(marker, (b, 1, given)), jnp.int32(0))
-    zeros = jnp.zeros((b, g, limit), jnp.int32)
-    out = Completions(zeros, zeros.astype(jnp.float32), zeros[..., 0], zeros[..., 0].astype(bool))
-    start = (
-        record(out, logits.repeat(g, axis=1), jnp.int32(0)),
-        jax.tree.map(lambda x: x.repeat(g, axis=2), layers),
-        jnp.int32(1),
+    logits, cache = feed((KV(empty, empty),) * config.layers, jnp.broadcast_to(marker, (b, 1, given)), jnp.int32(0))
+    zeros, first = jnp.zeros((b, g, limit), jnp.int32), jnp.zeros((b, g), jnp.int32)
+    out = Completions(zeros, zeros.astype(jnp.float32), first, first.astype(bool))
+    drawn = jax.vmap(draw)(logits, first, uniforms[:, :, 0])
+    start = _advance(State(out, _pick_rows(cache, first), first, jnp.int32(0)), drawn, stop)
+    return jax.lax.while_loop(lambda state: (state.t < limit) & ~state.out.finished.all(), step, start).out
+
+
+def _advance(state: State, drawn: Drawn, stop: int) -> State:
+    out, t = state.out, state.t
+    tokens, logprobs = (jnp.where(out.finished, blank, x) for blank, x in zip((PAD, 0.0), drawn, strict=True))
+    same = (state.twins[:, :, None] == state.twins[:, None]) & (tokens[:, :, None] == tokens[:, None])
+    out = Completions(
+        out.tokens.at[:, :, t].set(tokens),
+        out.logprobs.at[:, :, t].set(logprobs),
+        out.lengths + ~out.finished,
+        out.finished | (tokens == stop),
     )
-    return jax.lax.while_loop(lambda carry: (carry[2] < limit) & ~carry[0].finished.all(), step, start)[0]
+    return State(out, state.cache, same.argmax(-1), t + 1)
+
+
+def _pick(values: Array, rows: Int[Array, "B R"]) -> Array:
+    return jnp.take_along_axis(values, rows, axis=1, mode="promise_in_bounds")
+
+
+def _pick_rows(cache: Layers, rows: Int[Array, "B R"]) -> Layers:
+    return jax.tree.map(lambda x: jax.vmap(lambda each, at: each[:, at])(x, rows), cache)
 
 
 def draw(
-    logits: Float[Array, "*rows V"], uniforms: Float[Array, "*rows"]
-) -> tuple[Int[Array, "*rows"], Float[Array, "*rows"]]:
-    """Tokens and their log-probs, by inverse CDF: first over blocks of the vocabulary, then within one.
+    logits: Float[Array, "R V"], rows: Int[Array, " G"], uniforms: Float[Array, " G"]
+) -> tuple[Int[Array, " G"], Float[Array, " G"]]:
+    """A token from each of `rows`, and its log-prob, by inverse CDF: over blocks of the vocabulary, then within one.
 
     That takes one random number a token, where Gumbel noise takes V, and keeps float32 running sums short.
     """
-    shifted = logits - logits.max(-1, keepdims=True)
-    padding = [(0, 0)] * uniforms.ndim + [(0, -logits.shape[-1] % BLOCK)]
-    blocks = jnp.pad(jnp.exp(shifted), padding).reshape(*uniforms.shape, -1, BLOCK)
-    sums = blocks.sum(-1)
+    blocks = jnp.pad(logits, [(0, 0), (0, -logits.shape[-1] % BLOCK)], constant_values=-jnp.inf)
+    blocks = blocks.reshape(len(logits), -1, BLOCK)
+    peaks, greedy = blocks.max(-1), uniforms == GREEDY
+    peak = peaks.max(-1, keepdims=True)
+    sums = jnp.exp(blocks - peak[..., None]).sum(-1)[rows]
     block, rest = _locate(sums, uniforms * sums.sum(-1))
-    within, _ = _locate(jnp.take_along_axis(blocks, block[..., None, None], axis=-2)[..., 0, :], rest)
-    greedy = uniforms == GREEDY
-    tokens = block * BLOCK + within
-    tokens = jax.lax.cond(greedy.any(), lambda: jnp.where(greedy, logits.argmax(-1), tokens), lambda: tokens)
-    return tokens, jnp.take_along_axis(shifted, tokens[..., None], axis=-1)[..., 0] - jnp.log(sums.sum(-1))
+    block = jnp.where(greedy, peaks.argmax(-1)[rows], block)
+    shifted = blocks[rows, block] - peak[rows]
+    within = jnp.where(greedy, shifted.argmax(-1), _locate(jnp.exp(shifted), rest)[0])
+    return block * BLOCK + within, _pick(shifted, within[:, None])[:, 0] - jnp.log(sums.sum(-1))
 
 
-def _locate(
-    masses: Float[Array, "*rows M"], point: Float[Array, "*rows"]
-) -> tuple[Int[Array, "*rows"], Float[Array, "*rows"]]:
+def _locate(masses: Float[Array, "G M"], point: Float[Array, " G"]) -> tuple[Int[Array, " G"], Float[Array, " G"]]:
     """The bin that holds `point`, and how far into it the point lies. Rounding never picks an empty bin."""
     starts = jnp.cumsum(masses, axis=-1) - masses
-    bins = jnp.arange(masses.shape[-1])
-    index = jnp.where((masses > 0) & (starts <= point[..., None]), bins, 0).max(-1)
-    return index, jnp.maximum(point - jnp.take_along_axis(starts, index[..., None], axis=-1)[..., 0], 0)
+    index = jnp.where((masses > 0) & (starts <= point[:, None]), jnp.arange(masses.shape[-1]), 0).max(-1)
+    return index, jnp.maximum(point - _pick(starts, index[:, None])[:, 0], 0)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from egolap.model import fused
 from egolap.model.products import matmul
 
 Weights = dict[str, Array]
@@ -87,6 +88,8 @@ def attend(
     shared key must repeat a live one, which lets the largest score be found without a pass to apply the mask.
     """
     b, r, n, h, f = queries.shape
+    if fused.ENABLED.value and own.keys.shape[3] == n:  # so not in decoding, whose few queries store few scores
+        return fused.attend(queries, own, own_mask, shared, shared_mask)
     k = own.keys.shape[1]
     folded = jnp.moveaxis((queries * f**-0.5).reshape(b, r, n, k, h // k, f), 3, 1)
     parts = [(own, None if own_mask is None else own_mask[:, None, :, :, None], folded.reshape(b, k, r, -1, f))]

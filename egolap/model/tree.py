@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from egolap.config.model import TrunkConfig
-from egolap.model import trunk
+from egolap.model import head, trunk
 from egolap.model.layers import Weights
 
 ROW_TOKENS = 96
@@ -41,16 +41,21 @@ class Tree(NamedTuple):
 
 
 def pack(
-    marker: Sequence[int], tokens: Int[np.ndarray, "B G T"], lengths: Int[np.ndarray, "B G"], chunk_tokens: int
+    marker: Sequence[int],
+    tokens: Int[np.ndarray, "B G T"],
+    lengths: Int[np.ndarray, "B G"],
+    chunk_tokens: int,
+    merge: bool = True,
 ) -> Tree:
+    """Without `merge`, each completion has a row to itself."""
     size, group, limit = tokens.shape
     longest = len(marker) + limit - 1
-    rows, width = chunk_shape(longest, chunk_tokens)
+    rows, width = chunk_shape(longest, chunk_tokens) if merge else (max(1, chunk_tokens // longest), longest)
     room = math.ceil(group / (rows * (width // longest)))
     fed, depths, ends = np.zeros((3, size, room, rows, width), np.int32)
     nodes, used = np.full((size, room, group, limit), -1, np.int32), np.zeros(size, np.int32)
     for b in range(size):
-        for g, row, path, slots in _place(marker, tokens[b].tolist(), lengths[b].tolist(), width):
+        for g, row, path, slots in _place(marker, tokens[b].tolist(), lengths[b].tolist(), width, merge):
             chunk, row = divmod(row, rows)
             fed[b, chunk, row, slots], depths[b, chunk, row, slots] = path, np.arange(len(path))
             ends[b, chunk, row, slots] = slots[-1] + 1  # later paths through a node end later
@@ -66,7 +71,7 @@ def chunk_shape(longest: int, chunk_tokens: int) -> tuple[int, int]:
 
 
 def _place(
-    marker: Sequence[int], tokens: list[list[int]], lengths: list[int], width: int
+    marker: Sequence[int], tokens: list[list[int]], lengths: list[int], width: int, merge: bool
 ) -> Iterator[tuple[int, int, list[int], np.ndarray]]:
     """For each completion: its index, its row, the tokens fed for it, and their slots in the row."""
     paths = sorted(([*marker, *tokens[g][: length - 1]], g) for g, length in enumerate(lengths) if length)
@@ -75,7 +80,7 @@ def _place(
     slots: list[int] = []
     for path, g in paths:
         shared = next((i for i, (a, b) in enumerate(zip(previous, path, strict=False)) if a != b), len(previous))
-        if used + len(path) - shared > width:
+        if used + len(path) - shared > width or (used and not merge):
             row, used, shared = row + 1, 0, 0
         slots = slots[:shared] + list(range(used, used + len(path) - shared))
         previous, used = path, used + len(path) - shared
@@ -96,16 +101,16 @@ def score_chunk(
     slots = jnp.arange(fed.shape[-1])
     ancestors = (slots <= slots[:, None]) & (slots[:, None] < ends[:, :, None])
     states, _ = trunk.run_text(weights, prefix.before(fed[:, 0, 0]), fed, depths, ancestors, remat=remat)
-    logits = trunk.logits(weights, states.reshape(len(states), -1, config.width)) / temperature
-    picked = jax.vmap(lambda x, nodes, ids: x[nodes, ids] - jax.nn.logsumexp(x, axis=-1)[nodes])
-    return jnp.where(nodes >= 0, picked(logits, jnp.maximum(nodes, 0), tokens), 0.0)
+    states = states.reshape(len(states), -1, config.width)
+    return jnp.where(
+        nodes >= 0, head.logprobs(weights, states, jnp.maximum(nodes, 0), jnp.asarray(tokens), temperature), 0.0
+    )
 
 
 def score(
-    config: TrunkConfig, weights: Weights, inputs: trunk.Inputs, tree: Tree, temperature: float
+    config: TrunkConfig, weights: Weights, prefix: trunk.Prefix, tree: Tree, temperature: float
 ) -> Float[Array, "B G T"]:
     """Log-probs of all completion tokens, and zero past each completion's end."""
-    prefix = trunk.encode_prefix(config, weights, inputs)
 
     def add(index: Int[Array, ""], logprobs: Float[Array, "B G T"]) -> Float[Array, "B G T"]:
         return logprobs + score_chunk(config, weights, prefix, tree.chunk(index), tree.tokens, temperature)

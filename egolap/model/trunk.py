@@ -1,6 +1,6 @@
 """The Gemma trunk: a bidirectional prefix, and causal text that reads it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -61,6 +61,20 @@ def encode_prefix(config: TrunkConfig, weights: Weights, inputs: Inputs, remat: 
         live = jnp.take_along_axis(keys, mask.argmax(-1)[:, None, None, None], axis=2)
         layers.append(KV(jnp.where(mask[:, None, :, None], keys, live), own.values[:, :, 0]))  # see `attend`
     return Prefix(tuple(layers), mask, prompt[jnp.arange(len(prompt)), mask[:, features.shape[1] :].sum(-1) - 1])
+
+
+class Encoded(NamedTuple):
+    prefix: Prefix
+    pull_back: Any  # from the cotangents of the prefix's layers to the gradient; it holds the activations
+
+
+def encode_for_gradient(config: TrunkConfig, remat: bool, trained: Weights, frozen: Weights, inputs: Inputs) -> Encoded:
+    def encode(trained: Weights) -> tuple[tuple[KV, ...], Prefix]:
+        prefix = encode_prefix(config, frozen | trained, inputs, remat)
+        return prefix.layers, prefix
+
+    _, pull_back, prefix = jax.vjp(encode, trained, has_aux=True)
+    return Encoded(prefix, pull_back)
 
 
 def run_text(

@@ -69,6 +69,7 @@ class GrpoJob(Job):
     def __init__(self, config: GrpoConfig, run: OpenRun, site: Site) -> None:
         super().__init__(config, run, site)
         self._encoder, self._loader = run.card.encoder(run.dataset), Loader(run.dataset.train, config.seed)
+        self._room = self._encoder.room(run.dataset.train).prompt
         self._sampler = VllmSampler if config.sampling.backend == "vllm" else self.SAMPLER
         self._fleet = Fleet(site, config, self._sampler, str(run.folder.start))
         self._rewards: Worker | None = None
@@ -106,7 +107,7 @@ class GrpoJob(Job):
             targets=targets, groups=groups, scores=scores,
         )  # fmt: skip
         summary = self._writer.submit(self._record, scored)
-        batch = Batch(groups=groups, advantages=np.stack([each.advantages for each in scores]))
+        batch = Batch(groups=groups, advantages=np.stack([each.advantages for each in scores]), prompt_room=self._room)
         try:
             metrics, update = self.call_learner(self.LEARNER.update, step, self.site.share(batch), self.site.remote)
         finally:
@@ -125,7 +126,9 @@ class GrpoJob(Job):
     def validate(self, step: int) -> Row:
         split = self.run.dataset.heldout
         units = _units(split.spread(self.config.validation.observations), self.config.unit_size)
-        probes, targets = zip(*(heldout.make_probe(split, self._encoder, unit) for unit in units), strict=True)
+        probes, targets = zip(
+            *(heldout.make_probe(split, self._encoder, unit, self._room) for unit in units), strict=True
+        )
         tasks = self._fleet.submit(self._sampler.probe, probes, self._versions.at_least(step), first=True)
         results = self._fleet.gather(tasks, lambda: None)  # the update is applied, so a signal waits for its row
         scores = self._score([target for unit in targets for target in unit], [each.samples for each in results])
@@ -145,8 +148,16 @@ class GrpoJob(Job):
         if step > config.steps:
             return
         windows = [self._loader[(step - 1) * config.observations + i] for i in range(config.observations)]
+        seen = list(map(self._encoder.observation, windows))
+        recurs = self._loader.recurs((config.steps - step) * config.observations)
         units = [
-            Work(step=step, indices=list(unit), observations=[self._encoder.observation(windows[i]) for i in unit])
+            Work(
+                step=step,
+                indices=list(unit),
+                observations=[seen[i] for i in unit],
+                prompt_room=self._room,
+                recurs=recurs,
+            )
             for unit in _units(range(config.observations), config.unit_size)
         ]
         weights = self._versions.at_least(config.sampled_version(step))

@@ -137,9 +137,7 @@ def _inputs(
 def _check_room(sampling: SamplingConfig, encoder: Encoder, dataset: Mixture) -> None:
     """A right answer must be able to be valid."""
     encoder.codec.marker(sampling.mode)
-    windows = [dataset.train[position] for position in dataset.train.spread(256)]
-    longest = max(sum(encoder.codec.target(encoder.target(window).action)[1]) for window in windows)
-    if longest > sampling.max_tokens and not sampling.ignore_eos:
+    if (longest := encoder.room(dataset.train).action) > sampling.max_tokens and not sampling.ignore_eos:
         raise UserError(f"sampling.max_tokens is too small: actions in this set take {longest} tokens; raise it")
 
 

@@ -11,8 +11,6 @@ from egolap.data import loader
 from egolap.data.dataset import Window
 from egolap.model import expert
 
-TEXT_BUCKET = 16
-
 
 class Examples(NamedTuple):
     views: loader.Views
@@ -30,6 +28,7 @@ def make_examples(
     config: PretrainConfig,
     encoder: loader.Encoder,
     cameras: int,
+    room: loader.Room,
     image_size: int,
     windows: Sequence[Window],
     generators: Sequence[np.random.Generator],
@@ -41,14 +40,14 @@ def make_examples(
     jitter = [
         rng.normal(0, config.augmentation.state_noise, len(w.state)) for w, rng in zip(windows, generators, strict=True)
     ]
-    views = loader.stack(list(map(encoder.observation, windows, jitter)), image_size, cameras)
+    views = loader.stack(list(map(encoder.observation, windows, jitter)), image_size, cameras, room.prompt)
     return Examples(
         views=views._replace(cameras=views.cameras & ~hidden),
         blank=blank,
         augmentation_keys=np.stack([rng.integers(2**32, size=2, dtype=np.uint32) for rng in generators]),
-        text=loader.pad([ids[:-1] for ids, _ in targets], TEXT_BUCKET).values,
-        labels=loader.pad([ids[1:] for ids, _ in targets], TEXT_BUCKET).values,
-        supervised=loader.pad([supervised[1:] for _, supervised in targets], TEXT_BUCKET).values,
+        text=loader.pad([ids[:-1] for ids, _ in targets], room.target - 1).values,
+        labels=loader.pad([ids[1:] for ids, _ in targets], room.target - 1).values,
+        supervised=loader.pad([supervised[1:] for _, supervised in targets], room.target - 1).values,
         actions=np.stack([encoder.actions(window) for window in windows]),
         noise=noise,
         time=time,

@@ -8,10 +8,10 @@ from jaxtyping import Array, Float
 
 from egolap.config.jobs import PretrainConfig
 from egolap.config.model import ModelConfig
-from egolap.model import expert, trunk, vision
+from egolap.model import expert, head, trunk, vision
 from egolap.model.layers import Weights
 from egolap.pretrain.augment import augment
-from egolap.pretrain.examples import TEXT_BUCKET, Examples
+from egolap.pretrain.examples import Examples
 
 
 def sample_losses(
@@ -30,8 +30,10 @@ def sample_losses(
     states, _ = trunk.run_text(
         weights, prefix.before(batch.text[:, 0]), batch.text[:, None], offsets, causal, remat=remat
     )
-    errors = _cross_entropy(weights, states[:, 0], batch.labels, remat)
-    text = jnp.mean(errors, axis=1, where=batch.supervised)
+    nodes = jnp.broadcast_to(offsets[0], batch.labels.shape)
+    text = -jnp.mean(head.logprobs(weights, states[:, 0], nodes, batch.labels), axis=1, where=batch.supervised)
+    if not config.flow_weight:
+        return text, jnp.zeros_like(text)
     return text, expert.flow_loss(model, weights, prefix, batch.actions, batch.noise, batch.time, remat)
 
 
@@ -42,23 +44,8 @@ def accumulate(
 
     def loss(weights: Weights) -> tuple[Array, dict[str, Array]]:
         text, flow = (losses.sum() / config.batch_size for losses in sample_losses(model, config, weights, batch))
-        value = config.text_weight * text + flow
+        value = config.text_weight * text + config.flow_weight * flow
         return value, {"loss": value, "text_loss": text, "flow_loss": flow}
 
     gradients, metrics = jax.grad(loss, has_aux=True)(weights)
     return jax.tree.map(jnp.add, total, gradients), metrics
-
-
-def _cross_entropy(
-    weights: Weights, states: Float[Array, "B N D"], labels: Array, chunked: bool
-) -> Float[Array, "B N"]:
-    """If `chunked`, only a few tokens' logits exist at a time, in the backward pass too."""
-
-    def errors(part: tuple[Array, Array]) -> Array:
-        logits = trunk.logits(weights, part[0])
-        return jax.nn.logsumexp(logits, axis=-1) - jnp.take_along_axis(logits, part[1][..., None], axis=-1)[..., 0]
-
-    if not chunked:
-        return errors((states, labels))
-    parts = (x.reshape(len(x), -1, TEXT_BUCKET, *x.shape[2:]).swapaxes(0, 1) for x in (states, labels))
-    return jax.lax.map(jax.checkpoint(errors), tuple(parts)).swapaxes(0, 1).reshape(labels.shape)

@@ -54,10 +54,11 @@ class Pretrainer:
         self._optimizer = optimizer.Optimizer(config.optimizer, self._mesh, current, saved)
 
         shardings, size = self._mesh.shardings(current), card.model.vision.image_size
+        room = self._encoder.room(self._dataset.train, rationales=config.reasoning_context > 0)
         # Validation sees whole, unchanged observations and the action alone.
         plain = config.model_copy(update={"augmentation": UNCHANGED, "reasoning_context": 0.0})
         self._examples, self._plain_examples = (
-            functools.partial(make_examples, each, self._encoder, self._dataset.cameras, size)
+            functools.partial(make_examples, each, self._encoder, self._dataset.cameras, room, size)
             for each in (config, plain)
         )
         accumulate = functools.partial(loss.accumulate, card.model, config)

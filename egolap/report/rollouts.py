@@ -28,7 +28,7 @@ class Span:
     quantiles: list[float] | None  # of the rewards of valid completions
     histograms: Int[np.ndarray, "steps bins"]  # of cost, for each step; the last bin counts invalid completions
     reasons: collections.Counter[str]
-    arms: Float[np.ndarray, " A"]
+    arms: Float[np.ndarray, " A"]  # left and right, of the completions with two
     by: dict[str, dict[str, tuple[float, int]]]  # column, then value, to summed cost and count of valid completions
 
 
@@ -46,7 +46,8 @@ def _span(files: Sequence[epath.Path]) -> Span:
         each["values"]: each["counts"] for each in pc.value_counts(table["invalid_reason"].drop_null()).to_pylist()
     }
     # Costs are unbounded, and one "move up 9000 cm" would otherwise decide a mean.
-    arms = np.minimum(pc.list_flatten(valid["arm_costs"]).to_numpy(), INVALID_COST)
+    pairs = valid["arm_costs"].filter(pc.equal(pc.list_value_length(valid["arm_costs"]), 2))
+    arms = np.minimum(pc.list_flatten(pairs).to_numpy(), INVALID_COST).reshape(-1, 2)
     valid = valid.append_column("cost", pa.array(np.minimum(-rewards, INVALID_COST)))
     return Span(
         last=table["step"][-1].as_py(),
@@ -54,7 +55,7 @@ def _span(files: Sequence[epath.Path]) -> Span:
         quantiles=np.quantile(rewards, QUANTILES).tolist() if len(valid) else None,
         histograms=np.stack([_histogram(step) for step in steps]),
         reasons=collections.Counter(reasons),
-        arms=arms.reshape(len(valid), -1).mean(0) if len(valid) else np.zeros(0),
+        arms=arms.mean(0) if len(arms) else np.zeros(0),
         by={column: _costs_by(valid, column) for column in ("instruction", "dataset")},
     )
 

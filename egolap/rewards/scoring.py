@@ -82,16 +82,10 @@ def load_function(name: str) -> Callable[[ParsedGroup], ArrayLike]:
 
 
 def _parse(group: TextGroup) -> ParsedGroup:
-    grippers = group.target.grippers
-    target = grammar.parse(group.target.action, grippers)
-    if isinstance(target, Invalid):
-        raise UserError(f"the target {group.target.action[:200]!r} is not a language action ({target})")
-    distinct = {text: text if isinstance(text, Invalid) else grammar.parse(text, grippers) for text in group.actions}
-    results = [distinct[text] for text in group.actions]
-    blank = [[np.nan] * 7] * len(grippers)
-    return ParsedGroup(
-        texts=group.texts,
-        invalid=[result.value if isinstance(result, Invalid) else None for result in results],
-        motions=np.array([blank if isinstance(result, Invalid) else result for result in results]),
-        target=np.array(target),
-    )
+    # A reason that stands in for a text is no language action either.
+    motions, (wrong, *reasons) = grammar.parse_all([group.target.action, *group.actions], group.target.grippers)
+    if wrong:
+        raise UserError(f"the target {group.target.action[:200]!r} is not a language action ({wrong})")
+    given = zip(group.actions, reasons, strict=True)
+    invalid = [why and (action if isinstance(action, Invalid) else why).value for action, why in given]
+    return ParsedGroup(texts=group.texts, invalid=invalid, motions=motions[1:], target=motions[0])

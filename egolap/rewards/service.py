@@ -21,9 +21,9 @@ class RewardService:
 
     def _read(self, target: Target, samples: Samples) -> TextGroup:
         ends = samples.lengths - samples.finished  # without the EOS
-        texts = self._codec.decode([ids[:end] for ids, end in zip(samples.tokens.tolist(), ends, strict=True)])
+        texts = self._codec.decode([ids[:end] for ids, end in zip(samples.tokens.tolist(), ends.tolist(), strict=True)])
         actions = [
             self._codec.split(text, self._reasoning)[1] if finished else Invalid.UNFINISHED
-            for text, finished in zip(texts, samples.finished, strict=True)
+            for text, finished in zip(texts, samples.finished.tolist(), strict=True)
         ]
         return TextGroup(target=target, texts=[text.strip() for text in texts], actions=actions)

@@ -24,6 +24,10 @@ MAX_CLIENTS = 128
 log = logging.getLogger(__name__)
 
 
+class Connection(server.ServerConnection):
+    recv_bufsize = 1 << 20  # a request's images in one read
+
+
 def serve(
     checkpoint: files.PathLike,
     host: str = "127.0.0.1",
@@ -40,7 +44,7 @@ def serve(
         quiet = logging.Logger("websockets", logging.CRITICAL)  # which takes a health check for a failed handshake
         with server.serve(
             handler.converse, sock=listener, process_request=handler.admit, logger=quiet, compression=None,
-            max_size=MAX_MESSAGE_BYTES, max_queue=1,
+            max_size=MAX_MESSAGE_BYTES, max_queue=1, create_connection=Connection,
             origins=None if token else [None],  # or any web page could reach it through a browser
         ) as running:  # fmt: skip
             if threading.current_thread() is threading.main_thread():

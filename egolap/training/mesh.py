@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding
 from egolap import process, wire
 from egolap.config.jobs import RoleConfig
 from egolap.errors import UserError
+from egolap.model import fused
 from egolap.rollouts import Seat
 
 AXES = ("data", "fsdp")
@@ -45,8 +46,8 @@ def join_hosts(seat: Seat, hosts: int, seconds: float) -> None:
 
 
 class Mesh:
-    def __init__(self, devices: jax.sharding.Mesh | jax.sharding.AbstractMesh) -> None:
-        self.devices = devices
+    def __init__(self, devices: jax.sharding.Mesh | jax.sharding.AbstractMesh, attention: str = "plain") -> None:
+        self.devices, self._fused = devices, attention == "fused"
         self.batch, self.replicated = NamedSharding(devices, jax.P(AXES)), NamedSharding(devices, jax.P())
 
     @classmethod
@@ -63,7 +64,7 @@ class Mesh:
             raise UserError(f"{name}.devices is {role.devices}, but JAX finds {len(found[0])}; lower it")
         fsdp = fsdp or len(devices)
         grid = mesh_utils.create_device_mesh((len(devices) // fsdp, fsdp), devices)
-        return cls(jax.sharding.Mesh(grid, AXES))
+        return cls(jax.sharding.Mesh(grid, AXES), role.attention)
 
     def sharding(self, shape: tuple[int, ...]) -> NamedSharding:
         """A weight splits along its longest axis that divides evenly."""
@@ -75,9 +76,11 @@ class Mesh:
     def shardings(self, tree: Any) -> Any:
         return jax.tree.map(lambda leaf: self.sharding(leaf.shape), tree)
 
-    def place(self, weights: Mapping[str, np.ndarray]) -> dict[str, jax.Array]:
+    def place(self, weights: Mapping[str, np.ndarray | jax.Array]) -> dict[str, jax.Array]:
         return {
-            name: jax.make_array_from_callback(array.shape, self.sharding(array.shape), array.__getitem__)
+            name: jax.device_put(array, self.sharding(array.shape))
+            if isinstance(array, jax.Array)
+            else jax.make_array_from_callback(array.shape, self.sharding(array.shape), array.__getitem__)
             for name, array in weights.items()
         }
 
@@ -97,7 +100,7 @@ class Mesh:
         """`function`, compiled to run on this mesh."""
 
         def on_mesh(*args: Any) -> Any:
-            with jax.sharding.use_abstract_mesh(self.batch.mesh.abstract_mesh):
+            with jax.sharding.use_abstract_mesh(self.batch.mesh.abstract_mesh), fused.ENABLED(self._fused):
                 return function(*args)
 
         return jax.jit(on_mesh, **options)

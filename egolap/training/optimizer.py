@@ -14,6 +14,7 @@ from egolap.model.layers import Weights, scope
 from egolap.training.mesh import Mesh
 
 FINAL_RATE = 0.05
+LONGEST_DIRECTION = 1e9  # far above the norm of any that Adam gives
 
 
 class State(NamedTuple):
@@ -36,7 +37,9 @@ def step(config: OptimizerConfig, state: State, gradients: Weights) -> tuple[Sta
     clipped = optax.tree.scale(jnp.minimum(1, config.clip_norm / norm), gradients)
     direction, adam = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon).update(clipped, state.adam)
     weights = jax.tree.map(lambda w, d: w - rate * (d + config.weight_decay * w), state.weights, direction)
-    finite = jnp.isfinite(norm) & jnp.isfinite(optax.tree.norm(weights))
+    # A bound on the result, from what is known before it. Testing the result itself would hold both states at once.
+    reach = optax.tree.norm(state.weights) * (1 + rate * config.weight_decay) + rate * LONGEST_DIRECTION
+    finite = jnp.isfinite(norm) & jnp.isfinite(reach**2)
     metrics = {"gradient_norm": norm, "learning_rate": rate, "skipped": ~finite}
     return optax.tree.where(finite, State(weights, adam), state), metrics
 

@@ -28,13 +28,18 @@ def encode(new: Version, base: Version | None = None) -> WeightUpdate:
     )
 
 
+def hand_over(new: Version, base: Version | None = None) -> WeightUpdate:
+    """Within one process nothing travels, so there is nothing to pack or check."""
+    return WeightUpdate(version=new.number, digest=None, base=None, tensors=new.tensors)
+
+
 def decode(update: WeightUpdate, held: Version | None) -> Version:
     tensors = update.tensors
     if update.base is not None:
         if held is None or held.number != update.base:
             raise JobError(f"weights {update.version} came as a delta against {update.base}, which is not held")
         tensors = {name: _patch(held.tensors[name], x) if x.dtype == np.uint8 else x for name, x in tensors.items()}
-    if wire.digest(tensors) != update.digest:
+    if update.digest is not None and wire.digest(tensors) != update.digest:
         raise JobError(f"weights {update.version} do not match the learner's digest")
     return Version(update.version, tensors)
 

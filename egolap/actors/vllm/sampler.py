@@ -1,6 +1,5 @@
 """A sampler whose completions come from vLLM. Image features, reference log-probs and probes stay in JAX."""
 
-import functools
 import os
 
 import numpy as np
@@ -12,8 +11,8 @@ from egolap.data import images, loader
 from egolap.data.loader import Stream
 from egolap.errors import JobError
 from egolap.language.tokens import BOS, SPECIAL
-from egolap.model import vision, weights
-from egolap.rollouts import Group, Observation, WeightUpdate, Work
+from egolap.model import decoding, trunk, weights
+from egolap.rollouts import Observation, WeightUpdate, Work
 
 SHARED_GPU = "XLA_PYTHON_CLIENT_PREALLOCATE", "false"  # or JAX would leave vLLM no memory
 TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}  # of the mean gap in log-prob
@@ -24,7 +23,6 @@ class VllmSampler(Sampler):
     def __init__(self, config: GrpoConfig, start: str) -> None:
         os.environ.setdefault(*SHARED_GPU)
         super().__init__(config, start)
-        self._observe = self._mesh.jit(functools.partial(vision.observe, self._model.vision))
         self._engine = Engine(config, self._model, self._marker)
         self._engine.load(self._reference)
         self._check()
@@ -34,15 +32,10 @@ class VllmSampler(Sampler):
         assert self._held is not None
         self._engine.load(weights.merge_adapters(self._reference | self._held.tensors))
 
-    def sample(self, work: Work) -> list[Group]:
-        views = loader.stack(work.observations, self._model.vision.image_size)
-        inputs = self._observe(self._vision, *self._fill(views))
-        seeds = [
-            loader.generator(self._config.seed, Stream.SAMPLING, work.step, i).integers(2**50) for i in work.indices
-        ]
-        prompts = [each.prompt for each in work.observations]
-        drawn = self._engine.draw(self._features(work, inputs), prompts, list(map(int, seeds)))
-        return self._groups(work, inputs, self._repeat_last(drawn))
+    def _draw(self, work: Work, inputs: trunk.Inputs) -> tuple[decoding.Completions, dict[int, trunk.Encoded]]:
+        streams = [loader.generator(self._config.seed, Stream.SAMPLING, work.step, i) for i in work.indices]
+        prompts, seeds = [each.prompt for each in work.observations], [int(rng.integers(2**50)) for rng in streams]
+        return self._repeat_last(self._engine.draw(self._features(work, inputs), prompts, seeds)), {}
 
     def _check(self) -> None:
         """At the starting weights, the reference's log-probs are the learner's."""

@@ -52,7 +52,7 @@ def compress(frames: Iterable[av.VideoFrame], size: int) -> Iterator[bytes]:
     for frame in frames:
         width, height = images.fit(frame.width, frame.height, min(size, max(frame.width, frame.height)))
         small = scaler.reformat(
-            frame, width, height, "yuv420p", dst_colorspace=Colorspace.ITU601, interpolation="BILINEAR",
+            frame, width, height, "yuv420p", dst_colorspace=Colorspace.ITU601, interpolation="AREA",
             src_color_range=frame.color_range, dst_color_range=ColorRange.JPEG, threads=1,
         )  # fmt: skip
         planes = (np.frombuffer(p, np.uint8).reshape(p.height, -1)[:, : p.width] for p in small.planes)

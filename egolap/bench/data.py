@@ -1,0 +1,94 @@
+"""`egolap bench prepare source=FOLDER spec=NAME` and `egolap bench loader`."""
+
+import itertools
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import av
+
+from egolap import process
+from egolap.bench import timing, workloads
+from egolap.config.base import Settings
+from egolap.config.model import Conventions, ExpertConfig
+from egolap.data import embodiments, loader
+from egolap.data.mixture import Mixture
+from egolap.data.prepare import prepare
+from egolap.data.sources import open_source
+from egolap.data.spec import load_spec
+from egolap.data.survey import survey
+from egolap.language.tokens import Codec, fit_tokenizer
+
+BATCH, BATCHES = 32, 20
+
+
+class Recordings(Settings):
+    source: str
+    spec: str
+    urdf: Path | None = None
+
+
+class Prepared(Settings):
+    data: str = ""
+
+
+def preparing(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
+    """Beside decoding the same videos to RGB arrays and doing nothing with them, on as many threads."""
+    own = [text for text in overrides if text.partition("=")[0] in Recordings.model_fields]
+    options = timing.options(Recordings, own)
+    spec, source = load_spec(options.spec, [text for text in overrides if text not in own]), open_source(options.source)
+    cameras = survey(source, spec, options.urdf).cameras
+    videos = {
+        file for i in source.indices for file in source.files(i, cameras) if file.suffix == ".mp4" and file.exists()
+    }
+    with timing.scratch() as scratch, ThreadPoolExecutor(process.cores()) as pool:
+        outs = (scratch / str(i) for i in itertools.count())
+        seconds = timing.seconds(
+            lambda: prepare(options.source, spec, next(outs), options.urdf, partial=True), repeats, 0
+        )
+        frames, peak = Mixture(scratch / "0").summary()["frames"], timing.peak_mib()
+        decoding = timing.seconds(lambda: list(pool.map(_decode, videos)), repeats, 0)
+    ratio = seconds / decoding if videos else None
+    return {
+        "frames": frames,
+        "seconds": seconds,
+        "decode_seconds": decoding,
+        "over_decoding": ratio,
+        "peak_rss_mib": peak,
+    }
+
+
+def loading(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
+    """On one thread: shuffled windows as 224² pixels, token ids and normalised chunks."""
+    options, conventions = timing.options(Prepared, overrides), Conventions()
+    with timing.scratch() as scratch:
+        place = options.data or workloads.make_set(workloads.WORKLOADS["bench-small"], 256, scratch / "set").location
+        start = time.perf_counter()
+        (data := Mixture(place)).verify()
+        opening, order, positions = time.perf_counter() - start, loader.Loader(data.train, 0), itertools.count()
+        codec = Codec(fit_tokenizer([data.train[0].instruction], conventions, 1024), conventions)
+        encoder = loader.Encoder(codec, ExpertConfig(), embodiments.of_sets(data, {}))
+
+        def batch() -> None:
+            windows = [order[next(positions)] for _ in range(BATCH)]
+            loader.stack(list(map(encoder.observation, windows)), 224)
+            for window in windows:
+                codec.target(encoder.target(window).action)
+                encoder.actions(window)
+
+        seconds = timing.seconds(batch, BATCHES * repeats)
+        return {
+            "windows": len(data.train),
+            "open_seconds": opening,
+            "samples_per_second": BATCH / seconds,
+            "heap_mib": timing.heap_mib(),
+        }
+
+
+def _decode(file: Path) -> None:
+    with av.open(file) as video:
+        video.streams.video[0].thread_count, scaler = 1, av.video.reformatter.VideoReformatter()
+        for frame in video.decode(video=0):
+            scaler.reformat(frame, format="rgb24", threads=1).to_ndarray()

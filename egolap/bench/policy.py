@@ -1,0 +1,71 @@
+"""`egolap bench policy`: a three-camera call in Python, and what serving adds to it."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from websockets.sync.client import connect
+
+from egolap import wire
+from egolap.bench import timing, workloads
+from egolap.config.base import Settings
+from egolap.data.episode import CAMERAS
+from egolap.errors import JobError
+from egolap.policy import Policy
+
+CALLS = 20  # for each repeat
+
+
+def measure(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
+    timing.options(Settings, overrides)
+    workload = workloads.WORKLOADS["bench-small"]
+    with timing.scratch() as scratch:
+        workloads.make_checkpoint(workload, workloads.make_set(workload, 2, scratch / "set"), scratch / "start")
+        return latency(scratch / "start", workload.precision, CALLS * repeats) | _served(
+            scratch / "start", CALLS * repeats
+        )
+
+
+def latency(checkpoint: Path, precision: str, calls: int) -> dict[str, float]:
+    policy, small, large = Policy(checkpoint, precision), _images(224, 224), _images(720, 1280)
+    return {
+        "policy_ms": 1000 * timing.seconds(lambda: policy.infer("pick it up", small, np.zeros(20)), calls),
+        "policy_720p_ms": 1000 * timing.seconds(lambda: policy.infer("pick it up", large, np.zeros(20)), calls),
+    }
+
+
+def _images(height: int, width: int) -> dict[Any, np.ndarray]:
+    return dict(
+        zip(CAMERAS, np.random.default_rng(0).integers(256, size=(3, height, width, 3), dtype=np.uint8), strict=True)
+    )
+
+
+def _served(checkpoint: Path, calls: int) -> dict[str, float]:
+    """The client's round trip, with its packing, less the time that the server spent in `Policy`."""
+    command = [sys.executable, "-m", "egolap", "serve", str(checkpoint), "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | {"EGOLAP_TOKEN": ""}) as server:
+        try:
+            if not (
+                address := next(filter(None, (re.search(r"ws://\S+", line) for line in server.stderr or ())), None)
+            ):
+                raise JobError("the server did not start")
+            with connect(address[0], compression=None, proxy=None) as client:
+                client.recv()
+                request, added = (
+                    {"prompt": "pick it up", "observation": _images(224, 224) | {"state": np.zeros(20)}},
+                    [],
+                )
+                for _ in range(calls):
+                    start = time.perf_counter()
+                    client.send(wire.pack(request))
+                    reply = wire.decode(client.recv(decode=False))
+                    added.append(1000 * (time.perf_counter() - start) - reply["policy_timing"]["infer_ms"])
+        finally:
+            server.terminate()
+    return {"serving_adds_ms": float(np.median(added)), "serving_adds_ms_at_95%": float(np.percentile(added, 95))}

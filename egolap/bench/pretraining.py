@@ -1,0 +1,40 @@
+"""`egolap bench pretrain`: whole steps of `bench-small`'s model, on the text loss alone."""
+
+import statistics
+from collections.abc import Iterable
+from typing import Any
+
+from egolap import plan
+from egolap.bench import timing, workloads
+from egolap.config.jobs import PretrainConfig
+from egolap.orchestrator.pretraining import pretrain
+from egolap.pretrain.trainer import UNCHANGED
+from egolap.runs.folder import RunFolder
+
+SETTINGS = {
+    "batch_size": 8, "microbatches": 8, "precision": "float32", "flow_weight": 0, "reasoning_context": 1,
+    "reasoning_loss": 1, "augmentation": UNCHANGED.model_dump(), "validation": {"every": 0},
+}  # fmt: skip
+
+
+def measure(steps: int, overrides: Iterable[str]) -> dict[str, Any]:
+    config, workload = (
+        timing.options(PretrainConfig, overrides, steps=1 + steps, **SETTINGS),
+        workloads.WORKLOADS["bench-small"],
+    )
+    with timing.scratch() as scratch:
+        data = workloads.make_set(workload, 64, scratch / "set")
+        room = workloads.make_checkpoint(workload, data, scratch / "start").encoder(data).room(data.train)
+        pretrain(config.model_copy(update={"data": str(data.location)}), scratch / "run", scratch / "start")
+        seconds = statistics.median(row["seconds"] for row in RunFolder(scratch / "run").rows()[1:])
+    shape = plan.Shape(workload.cameras, room.prompt_needed, room.target - 1)
+    flops = 3 * (plan.vision_flops(workload.model, shape) + plan.trunk_flops(workload.model, shape))
+    return {
+        "seconds_per_step": seconds,
+        "batch_size": config.batch_size,
+        "text_tokens": room.target - 1,
+        "peak_rss_mib": timing.peak_mib(),
+        "gflops": config.batch_size * flops / seconds / 1e9,
+        "matmul_gflops": timing.matmul_gflops(config.precision),
+        "device": timing.device(),
+    }

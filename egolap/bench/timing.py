@@ -1,0 +1,63 @@
+"""What the benchmarks share."""
+
+import contextlib
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+
+from egolap.config import loading
+from egolap.config.base import Settings
+
+Options = TypeVar("Options", bound=Settings)
+
+
+def options(schema: type[Options], overrides: Iterable[str], **defaults: Any) -> Options:
+    return schema.parse(loading.override(defaults, overrides), "bench")
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="egolap-bench-") as folder:
+        yield Path(folder)
+
+
+def seconds(work: Callable[[], Any], repeats: int, warm_up: int = 1) -> float:
+    """The median."""
+    times = []
+    for _ in range(warm_up + repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[warm_up:])
+
+
+def peak_mib(who: int = resource.RUSAGE_SELF) -> int:
+    return resource.getrusage(who).ru_maxrss >> (20 if sys.platform == "darwin" else 10)
+
+
+def heap_mib() -> int:
+    """Without mapped files, whose pages the system takes back when it needs them."""
+    memory = psutil.Process().memory_info()
+    return (memory.rss - getattr(memory, "shared", 0)) >> 20
+
+
+def matmul_gflops(precision: str) -> float:
+    """Of one large square matmul."""
+    import jax
+
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    x = jax.random.normal(jax.random.key(0), (size, size), precision)
+    return 2 * size**3 / seconds(lambda: (x @ x).block_until_ready(), 9) / 1e9
+
+
+def device() -> str:
+    import jax
+
+    return f"{jax.devices()[0].device_kind}, JAX {jax.__version__}"
