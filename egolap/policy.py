@@ -41,6 +41,7 @@ class Request(NamedTuple):
 
 class Answer(NamedTuple):
     actions: Float[np.ndarray, "steps action"]
+    frame: Frame  # of its translations
     language_action: str | None = None  # None if not asked for, or if the model never got to one
     rationale: str | None = None
 
@@ -59,15 +60,16 @@ class Policy:
         seed: int = 0,
         embodiment: str | None = None,
         instruction_tokens: int = 48,
+        noise: float = 1.0,
     ) -> None:
-        found = manifest.find(checkpoint)
+        found = manifest.find(checkpoint, best=True)
         self.card, self._codec = found.card, Codec(found.card.tokenizer, found.card.conventions)
         if not self.card.embodiments:
             raise UserError(f"{checkpoint} has no action expert; run `egolap pretrain --init` on it first")
         self.robots = self.card.embodiments
         self.robots = self._named(embodiment)
         self._weights = jax.device_put(store.load(found.folder / manifest.WEIGHTS, dtype=precision))
-        self._rng, model = np.random.default_rng(seed), self.card.model
+        self._rng, self._noise, model = np.random.default_rng(seed), noise, self.card.model
         self._cameras = max(len(robot.cameras) for robot in self.robots.values())
         widest = (self._prompt("", robot.frame, np.ones(robot.state_size)) for robot in self.robots.values())
         self._room = max(map(len, widest)) + instruction_tokens
@@ -103,14 +105,13 @@ class Policy:
         noise = np.stack([rng.standard_normal(self.card.model.expert.chunk, np.float32) for rng in streams])
         prefix = self._encode(self._weights, views)
         # Training saw nothing outside [-1, 1], so a robot is never sent further than the demonstrations went.
-        chunks = np.asarray(self._integrate(self._weights, prefix, noise)).clip(-1, 1)
+        chunks = np.asarray(self._integrate(self._weights, prefix, self._noise * noise)).clip(-1, 1)
         if not np.isfinite(chunks).all():
             raise UserError("the model's actions are not finite; serve another checkpoint")
         texts = self._speak(prefix, mode) if mode else [(None, None)] * len(requests)
-        ranges = [robot.statistics.actions for robot in robots]
         return [
-            Answer(limits.restore(chunk[:, : len(limits.low)]), *text)
-            for limits, chunk, text in zip(ranges, chunks, texts, strict=True)
+            Answer(robot.statistics.actions.restore(chunk[:, : len(robot.statistics.actions.low)]), robot.frame, *text)
+            for robot, chunk, text in zip(robots, chunks, texts, strict=True)
         ]
 
     def compile(self) -> None:

@@ -14,6 +14,7 @@ from egolap.errors import UserError
 from egolap.orchestrator.grpo import grpo
 from egolap.orchestrator.pretraining import pretrain
 from egolap.runs.folder import RunFolder
+from egolap.sim.demonstrations import simulate
 
 # Each arm: whether its pre-training has rationales, and what GRPO samples. The first is the baseline.
 ARMS = {
@@ -58,9 +59,9 @@ def _dataset(config: PretrainConfig, simulated: files.PathLike) -> Mixture:
         return Mixture(config.data)
     if not config.simulated_episodes:
         raise UserError("no data was given; pass --data DIR, made by `egolap data prepare`")
-    from egolap.sim.demonstrations import simulate  # only this needs MuJoCo
-
-    return Mixture(simulate(config.simulated_episodes, simulated).folder)
+    if not files.path(simulated).exists():
+        simulate(config.simulated_episodes, simulated)
+    return Mixture(simulated)
 
 
 def _control(config: PretrainConfig, baseline: RunFolder, dataset: Mixture) -> PretrainConfig:

@@ -20,7 +20,6 @@ from egolap.data.spec import Layout
 from egolap.data.statistics import Range
 from egolap.errors import UserError
 from egolap.language import grammar
-from egolap.sim import demonstrations, tabletop
 
 
 @pytest.fixture
@@ -179,17 +178,3 @@ def test_an_mjcf_chain_is_mujocos(tmp_path):
     mujoco.mj_kinematics(model, data)
     position, rotation = Chain(tmp_path / "arm.xml", "tip").pose(data.qpos[None])
     np.testing.assert_allclose([*position[0], *rotation.ravel()], [*data.site_xpos[0], *data.site_xmat[0]], atol=1e-9)
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_the_demonstrator_puts_the_block_on_the_plate(seed):
-    rng = np.random.default_rng(seed)
-    world = tabletop.Tabletop(rng)
-    assert not world.solved
-    channel = list(tabletop.COLOURS).index(world.colour)
-    view = world.images()["base"].astype(int)
-    columns = np.nonzero(view[..., channel] > 2 * np.delete(view, channel, -1).max(-1))[1]
-    assert (columns.mean() < tabletop.IMAGE_SIZE / 2) == (world.block[1] > 0)  # left is left
-    for command, _ in demonstrations.script(world, rng):
-        world.step(command)
-    assert world.solved

@@ -18,6 +18,7 @@ from egolap.evaluation.paired import paired_difference
 from egolap.report import findings, rollouts
 from egolap.runs.folder import RunFolder
 from egolap.sim.demonstrations import demonstrate
+from egolap.sim.tabletop import Tabletop
 
 MARKUP = '</script><a href="x">a</a><img src=x onerror=alert(1)>'
 
@@ -47,7 +48,7 @@ def marked_up(tmp_path_factory):
     """A set with two held-out episodes, whose instruction is HTML."""
 
     def read(index):
-        episode = demonstrate(index)
+        episode = demonstrate(Tabletop("block-on-plate"), index)[0]
         return dataclasses.replace(episode, instructions=[MARKUP] * len(episode.instructions))
 
     return write_set(

@@ -17,6 +17,7 @@ import plain
 import pytest
 import yaml
 from commands import TESTS, egolap, finish, here, launch, outcome, rows, wait_for
+from recording import write_recording
 
 from egolap import plan
 from egolap.bench.workloads import SMALL
@@ -24,6 +25,7 @@ from egolap.checkpoints import manifest, store
 from egolap.config.jobs import GrpoConfig, PretrainConfig
 from egolap.config.loading import load
 from egolap.config.model import ModelConfig
+from egolap.data.dataset import Dataset
 from egolap.data.loader import Views
 from egolap.learner import gradients
 from egolap.learner.loss import Tokens
@@ -106,6 +108,19 @@ def test_a_cluster_loses_a_node_and_gains_another(grpo, unbroken, tmp_path):
         print(file=cluster.stdin, flush=True)
         assert "replacing it" in finish(driver).stderr
     assert outcome(run) == expected
+
+
+@pytest.mark.long
+def test_preparing_on_a_cluster_survives_the_loss_of_a_node(tmp_path):
+    command = write_recording(tmp_path / "recording", 400)
+    here(*command, "--out", tmp_path / "here")
+    env, pipes = private_environment(tmp_path), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", NODES], env=os.environ | env, **pipes) as cluster:
+        driver = launch(*command, "--out", tmp_path / "there", "--address", cluster.stdout.readline().strip(), env=env)
+        wait_for(lambda: any(file.stat().st_size for file in tmp_path.glob(".there.partial/*.jsonl")), driver)
+        print(file=cluster.stdin, flush=True)
+        finish(driver)
+    assert Dataset(tmp_path / "there").digest == Dataset(tmp_path / "here").digest
 
 
 def abstract_steps(grpo, pretraining, model, devices, prompt=64, text=64):

@@ -40,8 +40,8 @@ class Sampler:
             return self._mesh.jit(functools.partial(function, *given, **named))
 
         model, stop = self._model, -1 if sampling.ignore_eos else EOS
-        self._observe = compiled(vision.observe, model.vision)
-        self._encode = compiled(trunk.encode_prefix, model.trunk)
+        self._observe = self._mesh.jit(functools.partial(vision.observe, model.vision), mostly_prefix=True)
+        self._encode = self._mesh.jit(functools.partial(trunk.encode_prefix, model.trunk), mostly_prefix=True)
         self._encode_for_learner = compiled(trunk.encode_for_gradient, model.trunk, config.learner.remat)
         self._decode = compiled(
             decoding.decode, model.trunk, temperature=sampling.temperature, stop=stop, merge=sampling.merge

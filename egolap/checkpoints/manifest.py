@@ -23,6 +23,7 @@ from egolap.language.tokens import Codec
 
 FORMAT = 1
 MANIFEST, TOKENIZER, WEIGHTS, STATE = "checkpoint.json", "tokenizer.json", "weights", "state"
+BEST = "best"  # within a run, a folder like a run's, which keeps one checkpoint
 log = logging.getLogger(__name__)
 
 
@@ -124,9 +125,10 @@ def saved_steps(run: epath.Path, committed: bool = True) -> list[int]:
     return sorted(int(n) for n, f in names.items() if n.isdecimal() and (not committed or (f / MANIFEST).exists()))
 
 
-def find(location: files.PathLike, state: bool = False) -> Checkpoint:
-    """The verified checkpoint at `location`, or the newest of the run there."""
+def find(location: files.PathLike, state: bool = False, best: bool = False) -> Checkpoint:
+    """The verified checkpoint at `location`, or the newest of the run there; with `best`, its best if it keeps one."""
     folder = files.path(location)
+    folder = folder / BEST if best and saved_steps(folder / BEST) else folder
     if not (folder / MANIFEST).exists():
         if not (steps := saved_steps(folder)):
             raise UserError(f"{location} is not a checkpoint, nor a run that has one; give what `pretrain` wrote")

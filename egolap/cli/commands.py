@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer import Argument, Option
 
-from egolap.cli.output import show, show_comparison
+from egolap.cli.output import show, show_comparison, show_success
 from egolap.errors import UserError
 
 app = typer.Typer(
@@ -69,6 +69,20 @@ def prepare(
 
         workers = functools.partial(on_cluster, address)
     show(prepare.prepare(source, load_spec(spec, overrides or ()), out, urdf, partial, workers).summary(), as_json)
+
+
+@data_app.command()
+def simulate(
+    out: Annotated[Path, Option(help="Where the set goes.")],
+    episodes: Annotated[int, Option(min=1, help="In all. The tasks take turns.")] = 4200,
+    tasks: Annotated[str, Option(help="Tasks or families, with commas between.")] = "all",
+    embodiment: Annotated[Literal["robot", "hand"], Option(help="Hands are seen from a moving head.")] = "robot",
+    as_json: Json = False,
+) -> None:
+    """Make a set of scripted demonstrations in the simulated suite."""
+    from egolap.sim import demonstrations
+
+    show(demonstrations.simulate(episodes, out, tasks.split(","), embodiment).summary(), as_json)
 
 
 @data_app.command()
@@ -211,16 +225,29 @@ def score(
 @app.command("eval")
 def evaluate(
     run: Annotated[str, Argument(help="A run folder, or a checkpoint.")],
+    overrides: Annotated[list[str] | None, Argument(help="With --sim: tasks=, episodes=, control= and so on.")] = None,
+    sim: Annotated[bool, Option("--sim", help="Measure success in simulation, in closed loop.")] = False,
+    against: Annotated[str | None, Option(help="With --sim: a baseline to run on the same layouts.")] = None,
+    address: Annotated[str, Option(help="With --sim: a Ray cluster for the workers.")] = "",
     data: Data = None,
     mode: Annotated[str | None, Option(help="action or reasoning. By default, as the run sampled.")] = None,
     samples: Annotated[int, Option(min=1, max=1024, help="Sampled completions for each observation.")] = 8,
     observations: Annotated[int | None, Option(min=1, help="Use only this many, evenly spaced.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Cost, invalid rate and flow loss on held-out episodes."""
+    """Cost, invalid rate and flow loss on held-out episodes; or success in simulation."""
+    if sim:
+        from egolap.config import closed_loop, loading
+
+        config = closed_loop.SimConfig.parse(loading.override({}, overrides or ()), "--sim")
+        from egolap.orchestrator.closed_loop import evaluate
+
+        return show_success(evaluate(run, config, against, address), as_json)
+    if overrides or against or address:
+        raise UserError("settings, --against and --address are for closed-loop evaluation; add --sim")
     from egolap.evaluation import heldout
 
-    show(heldout.evaluate(run, data, mode=mode, samples=samples, observations=observations), as_json)
+    return show(heldout.evaluate(run, data, mode=mode, samples=samples, observations=observations), as_json)
 
 
 @app.command()

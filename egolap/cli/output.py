@@ -34,3 +34,18 @@ def show_comparison(result: dict[str, Any], as_json: bool) -> None:
         arm["name"]: [f"{key} {cell(arm[key])}" for key in ("sampled_cost", "greedy_cost")] for arm in result["arms"]
     }
     show(result if as_json else lines | {"note": result["caveats"], "page": result["page"]}, as_json)
+
+
+def show_success(result: dict[str, Any], as_json: bool) -> None:
+    def cell(row: dict[str, Any], key: str, sign: str = "") -> str:
+        low, high = (format(100 * end, f"{sign}.1f") for end in row[f"{key}_interval"])
+        return f"{key} {format(row[key], f'{sign}.1%'):>6} ({low} to {high})"
+
+    def line(row: dict[str, Any]) -> str:
+        compared = [f"baseline {row['baseline']:>6.1%}", cell(row, "difference", "+")] if "baseline" in row else []
+        return "  ".join(f"{each:<31}" for each in [cell(row, "success"), cell(row, "progress"), *compared]).rstrip()
+
+    lines = {row["task"]: line(row) for row in result["tasks"]} | {"all": line(result)}
+    show(
+        result if as_json else lines | {key: result[key] for key in ("episodes", "control", "step", "videos")}, as_json
+    )

@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from egolap.config.base import Settings
+from egolap.config.closed_loop import PeriodicSimConfig
 from egolap.config.model import Conventions, ModelConfig
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -263,7 +264,7 @@ class GrpoConfig(JobConfig):
     FREE = (
         *JobConfig.FREE, "fleet.actors", "fleet.deadline_seconds", "rewards.seconds", "loss.mismatch_limit",
         "sampler.cpus", "sampler.resources", "sampler.python", "sampling.cache_gib",
-        "sampling.reuse_gib",
+        "sampling.reuse_gib", "sim",
     )  # fmt: skip
 
     steps: PositiveInt = 1000
@@ -277,6 +278,7 @@ class GrpoConfig(JobConfig):
     optimizer: GrpoOptimizerConfig = GrpoOptimizerConfig()
     fleet: FleetConfig = FleetConfig()
     sampler: RoleConfig = RoleConfig()
+    sim: PeriodicSimConfig = PeriodicSimConfig()
 
     def sampled_version(self, step: int) -> int:
         """How many updates the weights have had that update `step`, counted from 1, is sampled from."""

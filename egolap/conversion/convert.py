@@ -72,7 +72,7 @@ def export_checkpoint(
     checkpoint: files.PathLike, out: files.PathLike, layout: Literal["transformers", "openpi"] = "transformers"
 ) -> dict[str, Any]:
     with files.new_folder(out) as folder:
-        found = manifest.find(checkpoint)
+        found = manifest.find(checkpoint, best=True)
         stored = store.Stored(found.folder / manifest.WEIGHTS)
         written = (paligemma.write if layout == "transformers" else openpi.write)(folder, found.card, stored)
     left = sorted({name.split(".")[0] for name in stored.arrays.keys() - written})

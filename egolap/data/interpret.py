@@ -13,6 +13,7 @@ from egolap.data.kinematics import Chain
 from egolap.data.sources.source import Recording
 from egolap.data.spec import METRES, ROTATION_SIZES, Arm, Body, Gripper, Hand, Instruction, Joints, Point, Spec, Turn
 from egolap.errors import UserError
+from egolap.language import frames
 
 Table = Float[np.ndarray, "T values"]
 Limb = tuple[Float[np.ndarray, "T 3"], Float[np.ndarray, "T 3 3"], Float[np.ndarray, " T"], Bool[np.ndarray, " T"]]
@@ -102,7 +103,7 @@ def rotations(values: Table, form: str) -> Float[np.ndarray, "T 3 3"]:
             )
         return Rotation.from_quat(values, scalar_first=form == "wxyz").as_matrix()
     if form == "6d":
-        return np.stack([values[:, :3], values[:, 3:], np.cross(values[:, :3], values[:, 3:])], axis=-1)
+        return frames.from_six_d(values)
     return values.reshape(len(values), 3, -1)[..., :3]
 
 

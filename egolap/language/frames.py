@@ -34,3 +34,8 @@ def euler(rotation: Matrix) -> Float[np.ndarray, "... 3"]:
 def six_d(rotation: Matrix) -> Float[np.ndarray, "... 6"]:
     """The first column, then the second."""
     return np.concatenate([rotation[..., 0], rotation[..., 1]], axis=-1)
+
+
+def from_six_d(columns: Float[np.ndarray, "... 6"]) -> Matrix:
+    first, second = columns[..., :3], columns[..., 3:]
+    return np.stack([first, second, np.cross(first, second)], axis=-1)

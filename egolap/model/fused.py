@@ -10,13 +10,18 @@ ALIGNMENT = 8  # cuDNN's backward pass wants lengths that are even, at the least
 
 def attend(
     queries: Float[Array, "B R N H F"],
-    own: tuple[Float[Array, "B K R N F"], ...],
+    own: tuple[Float[Array, "B K R N F"], ...] | None,
     own_mask: Bool[Array, "#B #R #N N"] | None,
     shared: tuple[Float[Array, "B K P F"], ...] | None,
     shared_mask: Bool[Array, "B P"] | None,
 ) -> Float[Array, "B R N H*F"]:
     """Rows that share keys become one sequence after those keys, with a mask that keeps the rows apart."""
     b, r, n, h, f = queries.shape
+    if own is None:
+        assert shared is not None
+        seen = None if shared_mask is None else shared_mask[:, None].repeat(r * n, axis=1)
+        mixed = _kernel(queries.reshape(b, r * n, h, f), shared[0].swapaxes(1, 2), shared[1].swapaxes(1, 2), seen)
+        return mixed.reshape(b, r, n, h * f)
     mask = None if own_mask is None else jnp.broadcast_to(own_mask, (b, r, n, n))
     keys = [jnp.moveaxis(x, 1, 3) for x in own]
     if shared is None:

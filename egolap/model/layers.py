@@ -77,7 +77,7 @@ def project(block: Weights, x: Float[Array, "B R N D"], turn: Rotation) -> tuple
 
 def attend(
     queries: Float[Array, "B R N H F"],
-    own: KV,
+    own: KV | None,
     own_mask: Bool[Array, "#B #R #N M"] | None,
     shared: KV | None = None,
     shared_mask: Bool[Array, "B P"] | None = None,
@@ -88,11 +88,12 @@ def attend(
     shared key must repeat a live one, which lets the largest score be found without a pass to apply the mask.
     """
     b, r, n, h, f = queries.shape
-    if fused.ENABLED.value and own.keys.shape[3] == n:  # so not in decoding, whose few queries store few scores
+    if fused.ENABLED.value and (own is None or own.keys.shape[3] == n):  # decoding stores few scores anyway
         return fused.attend(queries, own, own_mask, shared, shared_mask)
-    k = own.keys.shape[1]
-    folded = jnp.moveaxis((queries * f**-0.5).reshape(b, r, n, k, h // k, f), 3, 1)
-    parts = [(own, None if own_mask is None else own_mask[:, None, :, :, None], folded.reshape(b, k, r, -1, f))]
+    k = next(kv for kv in (own, shared) if kv).keys.shape[1]
+    folded, parts = jnp.moveaxis((queries * f**-0.5).reshape(b, r, n, k, h // k, f), 3, 1), []
+    if own is not None:
+        parts.append((own, None if own_mask is None else own_mask[:, None, :, :, None], folded.reshape(b, k, r, -1, f)))
     if shared is not None:
         mask = None if shared_mask is None else shared_mask[:, None, None, None, None]
         parts.append((shared, mask, folded.reshape(b, k, -1, f)))

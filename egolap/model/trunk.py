@@ -53,13 +53,11 @@ def encode_prefix(config: TrunkConfig, weights: Weights, inputs: Inputs, remat: 
     features, prompt, mask = map(jnp.asarray, inputs)
     x = jnp.concatenate([features, _embed(weights, prompt)], axis=1)[:, None]
     turn = rotation(jnp.cumsum(mask, axis=-1)[:, None] - 1, mask.shape[1], config.head_size)
-    block = jax.checkpoint(_block) if remat else _block
+    block = jax.checkpoint(_prefix_block) if remat else _prefix_block
     layers = []
     for layer in range(config.layers):
-        x, own = block(scope(weights, f"trunk.{layer}"), x, turn, mask[:, None, None])
-        keys = own.keys[:, :, 0]
-        live = jnp.take_along_axis(keys, mask.argmax(-1)[:, None, None, None], axis=2)
-        layers.append(KV(jnp.where(mask[:, None, :, None], keys, live), own.values[:, :, 0]))  # see `attend`
+        x, shared = block(scope(weights, f"trunk.{layer}"), x, turn, mask)
+        layers.append(shared)
     return Prefix(tuple(layers), mask, prompt[jnp.arange(len(prompt)), mask[:, features.shape[1] :].sum(-1) - 1])
 
 
@@ -92,7 +90,7 @@ def run_text(
     """
     tokens = jnp.where(tokens == ECHO, prefix.last[:, None, None], tokens)
     x, turn = _embed(weights, tokens), prefix.rotation(offsets, limit=mask.shape[-1])
-    block = jax.checkpoint(_block) if remat else _block
+    block = jax.checkpoint(_text_block) if remat else _text_block
     layers = []
     for layer, shared in enumerate(prefix.layers):
         past = None if cache is None else (cache.layers[layer], cache.slot)
@@ -117,17 +115,32 @@ def _norm(scale: Float[Array, " D"], x: Float[Array, "*shape D"]) -> Float[Array
     return (rms(x) * (1 + scale.astype(jnp.float32))).astype(x.dtype)
 
 
-def _block(
+def _prefix_block(
+    block: Weights, x: Float[Array, "B 1 P D"], turn: Rotation, mask: Bool[Array, "B P"]
+) -> tuple[Float[Array, "B 1 P D"], KV]:
+    queries, (keys, values) = project(block, _norm(block["attention_norm"], x), turn)
+    live = jnp.take_along_axis(keys[:, :, 0], mask.argmax(-1)[:, None, None, None], axis=2)
+    shared = KV(jnp.where(mask[:, None, :, None], keys[:, :, 0], live), values[:, :, 0])  # see `attend`
+    return _add_branches(block, x, attend(queries, None, None, shared, mask)), shared
+
+
+def _text_block(
     block: Weights,
     x: Float[Array, "B R N D"],
     turn: Rotation,
     mask: Bool[Array, "#B #R #N M"],
-    shared: KV | None = None,
-    shared_mask: Bool[Array, "B P"] | None = None,
-    past: tuple[KV, Int[Array, ""]] | None = None,
+    shared: KV,
+    shared_mask: Bool[Array, "B P"],
+    past: tuple[KV, Int[Array, ""]] | None,
 ) -> tuple[Float[Array, "B R N D"], KV]:
     queries, own = project(block, _norm(block["attention_norm"], x), turn)
     if past is not None:
         own = jax.tree.map(lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, past[1], 3), past[0], own)
-    x += linear(block, "o", attend(queries, own, mask, shared, shared_mask))
-    return x + gated_mlp(block, _norm(block["mlp_norm"], x)), own
+    return _add_branches(block, x, attend(queries, own, mask, shared, shared_mask)), own
+
+
+def _add_branches(
+    block: Weights, x: Float[Array, "B R N D"], mixed: Float[Array, "B R N HF"]
+) -> Float[Array, "B R N D"]:
+    x += linear(block, "o", mixed)
+    return x + gated_mlp(block, _norm(block["mlp_norm"], x))

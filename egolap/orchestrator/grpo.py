@@ -44,7 +44,19 @@ def grpo(
         if not run.finished(config):
             with placed(config) as (site, config), contextlib.closing(GrpoJob(config, run, site)) as job:
                 job.train()
+        else:  # a kill may have come between the last save and its evaluation
+            compete(Site(), config, run, config.steps)
     return status(out)
+
+
+def compete(site: Site, config: GrpoConfig, run: OpenRun, step: int) -> None:
+    """If `sim.every` asks for it, keep the best of the start and the checkpoints so far."""
+    if config.sim.every:
+        from egolap.orchestrator.closed_loop import keep_best  # only this needs Gymnasium
+
+        due = step % config.sim.every == 0 or step == config.steps
+        for each in dict.fromkeys([0, step * due]):
+            keep_best(site, config.cluster, run.folder, config.sim, each)
 
 
 @contextlib.contextmanager
@@ -93,6 +105,15 @@ class GrpoJob(Job):
             self._versions.publish(update)
         for later in range(step + 1, step + 2 + self.config.fleet.staleness):
             self._request(later)
+        compete(self.site, self.config, self.run, step)
+
+    def wants_save(self, step: int) -> bool:
+        return super().wants_save(step) or self._due(step, self.config.sim.every)
+
+    def saved(self, step: int) -> None:
+        if self._due(step, self.config.sim.every):
+            self.call_learner(self.LEARNER.wait)
+            compete(self.site, self.config, self.run, step)
 
     def step(self, step: int) -> Row:
         windows, tasks = self._ahead.pop(step)

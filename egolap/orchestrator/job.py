@@ -52,6 +52,12 @@ class Job(abc.ABC):
     def begin(self, step: int) -> None:  # noqa: B027
         """Called once the learner holds the state after `step`."""
 
+    def wants_save(self, step: int) -> bool:
+        return self._due(step, self.config.checkpoint.every)
+
+    def saved(self, step: int) -> None:  # noqa: B027
+        """Called once a save that was due has begun."""
+
     def processes(self) -> list[dict[str, Any]]:
         driver = {"role": "driver", "host": socket.gethostname(), "pid": os.getpid(), "state": "up"}
         return [driver, *map(describe, self.learners)]
@@ -117,8 +123,9 @@ class Job(abc.ABC):
                     folder.append(row := {"step": step, "seconds": clock - before} | row)
                     tracker.add(row)
                     done, skipped = step, _count_skipped(step, row, skipped)
-                    if self._due(step, config.checkpoint.every):
+                    if self.wants_save(step):
                         saved = self._save(step)
+                        self.saved(step)
                     self._show(bar, step, row)
             except StoppedError:
                 if done > saved:

@@ -17,6 +17,7 @@ from egolap.pretrain import card as cards
 from egolap.rewards.scoring import load_function
 from egolap.runs import lock, tracking
 from egolap.runs.folder import RunFolder, RunInfo, changes
+from egolap.sim import tasks
 
 FIXED_IN_FORKS = ("model.", "conventions.", "lora.")
 Parent = tuple[RunFolder, Checkpoint]  # of a fork
@@ -53,6 +54,8 @@ def open_run(
     start = _start(config, run if run.exists() else parent[0] if parent else None, init)
     if isinstance(config, GrpoConfig) and config.rewards.function:
         load_function(config.rewards.function)
+    if isinstance(config, GrpoConfig):
+        tasks.select(config.sim.tasks)
     tracking.check_available(config.wandb)
     config = config.model_copy(update={"data": _data(config, run, parent[1] if parent else start)})
     ready = _inputs(config, run, start, parent) if config.data else None
@@ -142,9 +145,10 @@ def _check_room(sampling: SamplingConfig, encoder: Encoder, dataset: Mixture) ->
 
 
 def _simulate(config: JobConfig, run: RunFolder) -> RunFolder:
-    from egolap.sim.demonstrations import simulate  # only this needs MuJoCo
+    if not files.path(folder := run.dataset(config)).exists():
+        from egolap.sim.demonstrations import simulate  # only this needs MuJoCo
 
-    simulate(config.simulated_episodes, run.dataset(config))
+        simulate(config.simulated_episodes, folder)
     return run
 
 

@@ -63,7 +63,7 @@ class Pretrainer:
         )
         accumulate = functools.partial(loss.accumulate, card.model, config)
         self._accumulate = self._mesh.jit(
-            accumulate, donate_argnums=0, out_shardings=(shardings, self._mesh.replicated)
+            accumulate, mostly_prefix=True, donate_argnums=0, out_shardings=(shardings, self._mesh.replicated)
         )
         losses = functools.partial(loss.sample_losses, card.model, plain)
         self._losses = self._mesh.jit(losses, out_shardings=self._mesh.replicated)

@@ -11,7 +11,7 @@ from egolap.config.base import flatten
 from egolap.config.jobs import GrpoConfig
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
-from egolap.report import charts, findings, groups, page, rollouts
+from egolap.report import charts, findings, groups, page, rollouts, simulation
 from egolap.report.charts import Chart
 from egolap.runs.folder import Row, RunFolder, RunInfo
 from egolap.runs.status import status
@@ -32,8 +32,10 @@ def report(location: files.PathLike, out: files.PathLike | None = None) -> dict[
         shown = groups.pick_groups(logged, _dataset(run, info))
     else:
         sections, found = _pretraining_sections(rows), list(findings.of_pretraining(rows))
+    curves, evaluations = simulation.describe(run)
     page.write_page(
-        "run.html", out, sections, title=run.path.name, status=status(location), figures=_figures(rows),
+        "run.html", out, {"Closed loop": curves} | sections, evaluations=evaluations,
+        title=run.path.name, status=status(location), figures=_figures(rows),
         findings=found, groups=shown, settings=flatten(info.config),
     )  # fmt: skip
     return {"report": str(out), "findings": [finding.fact for finding in found]}

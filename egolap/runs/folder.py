@@ -47,7 +47,7 @@ class RunFolder:
     @classmethod
     def holding(cls, checkpoint: epath.Path) -> Self | None:
         """The run that a checkpoint lies in, if any."""
-        return next((run for run in map(cls, list(checkpoint.parents)[:2]) if run.exists()), None)
+        return next((run for run in map(cls, list(checkpoint.parents)[:3]) if run.exists()), None)
 
     def exists(self) -> bool:
         return self._info.exists()

@@ -1,1 +1,1 @@
-"""A simulated two-arm tabletop, which makes demonstrations without a download or OpenGL."""
+"""A simulated two-arm tabletop with 14 tasks. It needs no download and no OpenGL."""

@@ -1,119 +1,158 @@
-"""Two Cartesian arms, a block and a plate, with contact physics. Cameras are ray cast."""
+"""The Gymnasium environment: seeded layouts, contact physics, and success judged from the simulator's state."""
 
+import string
+from typing import Any
+
+import gymnasium
 import mujoco
 import numpy as np
-from jaxtyping import Float, UInt8
+from gymnasium import spaces
+from jaxtyping import Float
 from scipy.spatial.transform import Rotation
 
-from egolap.data.episode import CAMERAS, Camera
+from egolap.config.model import ARM_STATE, STATE_SIZE
+from egolap.data.episode import CAMERAS, Poses
+from egolap.sim import camera, scene
+from egolap.sim.scene import FINGER_TRAVEL, FPS, SUBSTEPS
+from egolap.sim.tasks import COLOURS, PLACES, TASKS, THINGS
 
-FPS = 10
-IMAGE_SIZE = 48
-SUBSTEPS = 25
-FINGER_TRAVEL = 0.04
-BLOCK_HALF = 0.022
-ARMS = ("left", "right")
-COLOURS = {"red": (0.9, 0.1, 0.1), "green": (0.1, 0.8, 0.2), "blue": (0.15, 0.3, 0.95)}
-LIGHT = np.array([-0.3, 0.2, 0.93])
-
-_ARM = """
-<body name="{arm}" gravcomp="1">
-  <joint name="{arm}_x" type="slide" axis="1 0 0"/> <joint name="{arm}_y" type="slide" axis="0 1 0"/>
-  <joint name="{arm}_z" type="slide" axis="0 0 1"/> <joint name="{arm}_yaw" axis="0 0 1" armature="0.01"/>
-  <geom type="box" pos="0 0 0.065" size="0.015 0.05 0.01" mass="1" rgba="0.25 0.25 0.3 1"/>
-  <geom type="capsule" fromto="0 0 0.08 0 0 0.2" size="0.015" mass="0.1" rgba="0.4 0.4 0.45 1"/>
-  <camera name="{arm}_wrist" pos="0.03 0 0.11" xyaxes="0 -1 0 1 0 0" fovy="110"/>
-  <body gravcomp="1">
-    <joint name="{arm}_a" type="slide" axis="0 1 0" armature="0.5"/>
-    <geom type="box" pos="0 0.004 0.022" size="0.012 0.004 0.034" friction="2" condim="4" rgba="0.1 0.1 0.1 1"/>
-  </body>
-  <body gravcomp="1">
-    <joint name="{arm}_b" type="slide" axis="0 -1 0" armature="0.5"/>
-    <geom type="box" pos="0 -0.004 0.022" size="0.012 0.004 0.034" friction="2" condim="4" rgba="0.1 0.1 0.1 1"/>
-  </body>
-</body>"""
-_GAINS = {"x": 800, "y": 800, "z": 800, "yaw": 10, "a": 300, "b": 300}
-_SCENE = f"""
-<mujoco>
-  <option timestep="{1 / (FPS * SUBSTEPS)}" integrator="implicitfast" cone="elliptic" impratio="10"/>
-  <worldbody>
-    <geom type="plane" size="2 2 0.1" rgba="0.6 0.5 0.38 1"/>
-    <camera name="base" pos="0.02 0 0.62" xyaxes="0 -1 0 0.88 0 0.47" fovy="62"/>
-    {"".join(_ARM.format(arm=arm) for arm in ARMS)}
-    <body name="block">
-      <freejoint/> <geom name="block" type="box" size="{BLOCK_HALF} {BLOCK_HALF} {BLOCK_HALF}" mass="0.05"/>
-    </body>
-    <body name="plate" mocap="true"><geom type="cylinder" size="0.06 0.003" rgba="1 1 1 1"/></body>
-  </worldbody>
-  <actuator>
-    {"".join(f'<position joint="{a}_{j}" kp="{kp}" dampratio="1"/>' for a in ARMS for j, kp in _GAINS.items())}
-  </actuator>
-</mujoco>"""
-
-# One row an arm: x, y, z in metres, yaw in radians, and the gripper from 0 (closed) to 1 (open).
-Command = Float[np.ndarray, "2 5"]
+IMAGE_SIZE, VIDEO_SIZE = 48, 160
+HOME = np.array([[0.3, 0.25, 0.17], [0.3, -0.25, 0.17]])
+LOW, HIGH = np.array([0.1, -0.45, 0.013]), np.array([0.65, 0.45, 0.4])  # where a tool can be sent
+FASTEST = np.array([0.6, 0.6, 0.6, 3.0])  # m/s and rad/s
+LIFTED = 0.08  # metres above the table, for a pick
+HELD_STEPS = 3  # for which success must last
+Vector = Float[np.ndarray, " 3"]
 
 
-class Tabletop:
-    def __init__(self, rng: np.random.Generator) -> None:
-        self._model = mujoco.MjModel.from_xml_string(_SCENE)
-        self._data = mujoco.MjData(self._model)
-        self.colour = str(rng.choice(list(COLOURS)))
-        self._model.geom("block").rgba[:3] = COLOURS[self.colour]
-        side, yaw = rng.choice([1, -1]), rng.uniform(-0.6, 0.6)
-        block = [rng.uniform(0.28, 0.45), side * rng.uniform(0.13, 0.24), BLOCK_HALF]
-        self._data.qpos[12:] = [*block, np.cos(yaw / 2), 0, 0, np.sin(yaw / 2)]
-        self._data.mocap_pos[0] = [rng.uniform(0.28, 0.45), rng.uniform(-0.03, 0.03), 0.003]
-        self.home = np.array([[0.22, 0.22, 0.18, 0, 1], [0.22, -0.22, 0.18, 0, 1]])
-        self.home[:, :3] += rng.uniform(-0.02, 0.02, (2, 3))
-        self._data.qpos[:12] = _joints(self.home)
-        mujoco.mj_forward(self._model, self._data)
+class Tabletop(gymnasium.Env):
+    """An action is the state to reach by the next step. A gripper that is sent below one half squeezes."""
 
-    @property
-    def arms(self) -> Command:
-        """As measured. Fingers that hold the block read as closed."""
-        joints = self._data.qpos[:12].reshape(2, 6)
-        opening = (joints[:, 4:].mean(1) - BLOCK_HALF) / (FINGER_TRAVEL - BLOCK_HALF)
-        return np.column_stack([joints[:, :4], opening.clip(0, 1)])
+    metadata = {"render_modes": ["rgb_array"], "render_fps": FPS}
 
-    @property
-    def block(self) -> Float[np.ndarray, " 4"]:
-        """Position and yaw."""
-        yaw = Rotation.from_quat(self._data.qpos[15:], scalar_first=True).as_euler("xyz")[2]
-        return np.append(self._data.qpos[12:15], yaw)
+    def __init__(self, task: str, embodiment: str = "robot", render_mode: str | None = None) -> None:
+        self.task, self.embodiment, self.render_mode = TASKS[task], embodiment, render_mode
+        self.looking = True  # while it is false, observations repeat the last images
+        self._model = scene.build(self.task, embodiment)
+        self._data, self._cameras = mujoco.MjData(self._model), CAMERAS if embodiment == "robot" else CAMERAS[:1]
+        self.halves = np.array([THINGS[name].half for name in self.task.things])
+        low, high = (np.tile([*end, *[sign] * 6, max(sign, 0)], 2) for end, sign in ((LOW, -1), (HIGH, 1)))
+        self.action_space = spaces.Box(low.astype(np.float32), high.astype(np.float32))
+        image = spaces.Box(0, 255, (IMAGE_SIZE, IMAGE_SIZE, 3), np.uint8)
+        self.observation_space = spaces.Dict(
+            images=spaces.Dict(dict.fromkeys(self._cameras, image)),
+            state=spaces.Box(-1, 1, (STATE_SIZE,)),
+            instruction=spaces.Text(100, charset=string.ascii_lowercase + " "),
+        )
 
-    @property
-    def plate(self) -> Float[np.ndarray, " 3"]:
-        return self._data.mocap_pos[0].copy()
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        rng, data = self.np_random, self._data
+        mujoco.mj_resetData(self._model, data)
+        self.colours = rng.permutation(list(COLOURS))[: len(self.halves)].tolist()
+        self.instruction = self.task.words.format(*self.colours)
+        for index, (spot, half) in enumerate(zip(self._spots(), self.halves, strict=True)):
+            self._model.geom(f"thing{index}").rgba[:3], yaw = COLOURS[self.colours[index]], rng.uniform(-0.3, 0.3)
+            data.qpos[12 + 7 * index :][:7] = [*spot, half[2], np.cos(yaw / 2), 0, 0, np.sin(yaw / 2)]
+        rise = PLACES[self.task.place].half[2] if self.task.place else 0
+        data.mocap_pos[1] = [rng.uniform(0.3, 0.44), rng.uniform(-0.03, 0.03), rise]
+        data.qpos[:12] = np.hstack(
+            [HOME + rng.uniform(-0.03, 0.03, (2, 3)), [[0, FINGER_TRAVEL, FINGER_TRAVEL]] * 2]
+        ).ravel()
+        self._sway = rng.uniform([[0.1], [0]], [[0.4], [2 * np.pi]], (2, 6))  # of a head: hertz and phases
+        self._steps, self._held, self._stages = 0, 0, np.zeros(len(self.task.goals))
+        self._pose_head()
+        self.sides = [int(position[1] < 0) for position in self.things[:, :3]]  # the arm that is nearer to each
+        self._images: dict[str, np.ndarray] = {}
+        return self.observe(), {"success": False, "progress": 0.0}
 
-    @property
-    def solved(self) -> bool:
-        offset = self.block[:3] - self.plate
-        return bool(np.hypot(*offset[:2]) < 0.05 and offset[2] < 1.5 * BLOCK_HALF and self.arms[:, 4].min() > 0.5)
-
-    def step(self, command: Command) -> None:
-        self._data.ctrl[:] = _joints(command)
+    def step(self, action: Float[np.ndarray, " 20"]) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        targets = np.asarray(action, float).reshape(2, ARM_STATE)
+        goals = np.column_stack([targets[:, :3].clip(LOW, HIGH), np.arctan2(targets[:, 4], targets[:, 3])])
+        fingers = FINGER_TRAVEL * np.where(targets[:, 9:] < 0.5, 0, targets[:, 9:].clip(0, 1))
+        speeds = ((goals - self.arms[:, :4]) * FPS).clip(-FASTEST, FASTEST)
+        self._data.ctrl[:] = np.hstack([speeds, fingers, fingers]).ravel()
         mujoco.mj_step(self._model, self._data, SUBSTEPS)
+        self._steps += 1
+        self._pose_head()
+        stages = [self.stage(index) for index in range(len(self.task.goals))]
+        self._stages, self._held = np.maximum(self._stages, stages), (self._held + 1) * (min(stages) == 1)
+        success = self._held >= HELD_STEPS
+        info = {"success": success, "progress": 1.0 if success else float(self._stages.clip(0, 0.9).mean())}
+        return self.observe(), float(success), success, not success and self._steps >= self.task.steps, info
+
+    def render(self) -> Any:
+        return camera.render(self._model, self._data, "base", VIDEO_SIZE) if self.render_mode else None
+
+    @property
+    def arms(self) -> Float[np.ndarray, "2 5"]:
+        """Position, yaw and opening. Fingers around any of the things are under half open."""
+        joints = self._data.qpos[:12].reshape(2, 6)
+        return np.column_stack([joints[:, :4], (joints[:, 4:].sum(1) / (2 * FINGER_TRAVEL)).clip(0, 1)])
+
+    @property
+    def things(self) -> Float[np.ndarray, "N 4"]:
+        """Position and yaw."""
+        *position, w, x, y, z = self._data.qpos[12:].reshape(-1, 7).T
+        return np.column_stack([*position, np.arctan2(2 * (w * z + x * y), 1 - 2 * (y * y + z * z))])
+
+    @property
+    def head(self) -> Poses:
+        return Poses(self._data.mocap_pos[0].copy(), self._data.xmat[1].reshape(3, 3).copy())
+
+    def holds(self, arm: int, index: int) -> bool:
+        tool = self.arms[arm]
+        return bool(0.2 < tool[4] < 0.55 and np.linalg.norm(tool[:3] - self.things[index, :3]) < 0.045)
+
+    def rest(self, index: int) -> tuple[Vector, float] | None:
+        """Where a thing's centre belongs, and how far to the side it may be."""
+        goal, rise = self.task.goals[index], np.array([0, 0, self.halves[index, 2]])
+        if isinstance(goal, int):
+            return self.things[goal, :3] + rise + [0, 0, self.halves[goal, 2]], 0.025
+        if goal is None:
+            return None
+        return self._data.mocap_pos[1] + rise + [0, 0, PLACES[goal].half[2]], PLACES[goal].half[0] - 0.005
+
+    def stage(self, index: int) -> float:
+        """A third each for reaching a thing, for carrying it, and for having it where it belongs."""
+        thing, held, rest = self.things[index, :3], self.holds(0, index) or self.holds(1, index), self.rest(index)
+        height = thing[2] - self.halves[index, 2]
+        if rest is None and held and height > LIFTED:
+            return 1
+        if rest and not held and np.abs(thing - rest[0])[:2].max() < rest[1] and abs(thing - rest[0])[2] < 0.01:
+            return 1
+        return 2 / 3 if held and height > 0.02 else (np.linalg.norm(self.arms[:, :3] - thing, axis=1).min() < 0.05) / 3
+
+    def _spots(self) -> list[tuple[float, float]]:
+        """The first two things are on opposite sides if each has a goal. Things on one side are a gripper apart."""
+        rng, count = self.np_random, len(self.halves)
+        if count > len(self.task.goals):
+            cells = [(0.29 + 0.14 * (cell // 2) + rng.uniform(-0.02, 0.02), cell % 2) for cell in rng.permutation(4)]
+        else:
+            cells = [(rng.uniform(0.28, 0.45), side) for side in rng.permutation(2)]
+        return [(x, (1 - 2 * side) * rng.uniform(0.17, 0.28)) for x, side in cells[:count]]
+
+    def _pose_head(self) -> None:
+        """The robot's base camera is fixed. A person's sways."""
+        sway = np.sin(2 * np.pi * self._sway[0] * self._steps / FPS + self._sway[1]) * (self.embodiment == "hand")
+        self._data.mocap_pos[0] = [0.02, 0, 0.62] + 0.04 * sway[:3]
+        if self._steps == 0 or sway.any():
+            self._data.mocap_quat[0] = Rotation.from_euler("xyz", [0, 1.08, 0] + 0.12 * sway[3:]).as_quat(
+                scalar_first=True
+            )
         mujoco.mj_kinematics(self._model, self._data)
         mujoco.mj_camlight(self._model, self._data)
 
-    def images(self) -> dict[Camera, UInt8[np.ndarray, "S S 3"]]:
-        return {camera: self._render(camera) for camera in CAMERAS}
-
-    def _render(self, name: str) -> UInt8[np.ndarray, "S S 3"]:
-        camera, count = self._data.camera(name), IMAGE_SIZE**2
-        across = np.linspace(-1, 1, IMAGE_SIZE) * np.tan(np.radians(self._model.camera(name).fovy[0] / 2))
-        right, up = np.meshgrid(across, -across)
-        rays = np.stack([right, up, -np.ones_like(up)], axis=-1).reshape(-1, 3) @ camera.xmat.reshape(3, 3).T
-        hits, distances, normals = np.empty(count, np.int32), np.empty(count), np.empty(3 * count)
-        mujoco.mj_multiRay(
-            self._model, self._data, camera.xpos, rays.ravel(), None, True, -1, hits, distances, normals, count, 10.0
-        )
-        shade = 0.55 + 0.45 * np.clip(normals.reshape(-1, 3) @ LIGHT, 0, 1)
-        colours = self._model.geom_rgba[hits, :3] * (shade * (hits >= 0))[:, None]
-        return (255 * colours).astype(np.uint8).reshape(IMAGE_SIZE, IMAGE_SIZE, 3)
+    def observe(self) -> dict[str, Any]:
+        if self.looking or not self._images:
+            self._images = {name: camera.render(self._model, self._data, name, IMAGE_SIZE) for name in self._cameras}
+        return {"images": self._images, "state": as_state(self.arms), "instruction": self.instruction}
 
 
-def _joints(command: Command) -> Float[np.ndarray, " 12"]:
-    fingers = command[:, 4:] * FINGER_TRAVEL
-    return np.hstack([command[:, :4], fingers, fingers]).ravel()
+def as_state(arms: Float[np.ndarray, "2 5"]) -> Float[np.ndarray, " 20"]:
+    cos, sin, zero = np.cos(arms[:, 3]), np.sin(arms[:, 3]), np.zeros(2)
+    return np.column_stack([arms[:, :3], cos, sin, zero, -sin, cos, zero, arms[:, 4]]).ravel().astype(np.float32)
+
+
+for _name in TASKS:
+    gymnasium.register(f"{_name}-v0", f"{__name__}:Tabletop", kwargs={"task": _name})

@@ -96,8 +96,15 @@ class Mesh:
             rows = jax.tree.map(lambda x, w: np.pad(x, [(0, n) for n in w.max(0) - x.shape]), rows, widths)
         return jax.tree.map(lambda x: jax.make_array_from_process_local_data(self.batch, x), rows)
 
-    def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    def jit(self, function: Callable[..., Any], mostly_prefix: bool = False, **options: Any) -> Callable[..., Any]:
         """`function`, compiled to run on this mesh."""
+        if (
+            mostly_prefix
+            and isinstance(self.devices, jax.sharding.Mesh)
+            and self.devices.devices.flat[0].platform == "cpu"
+        ):
+            # XLA's library kernels for a matmul with its neighbours are slower on square attention than the two apart.
+            options["compiler_options"] = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
         def on_mesh(*args: Any) -> Any:
             with jax.sharding.use_abstract_mesh(self.batch.mesh.abstract_mesh), fused.ENABLED(self._fused):

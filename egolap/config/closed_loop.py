@@ -1,0 +1,37 @@
+"""Settings of closed-loop evaluation."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from egolap.config.base import Settings
+
+Names = Annotated[list[str], BeforeValidator(lambda x: x.split(",") if isinstance(x, str) else x)]
+
+
+class SimConfig(Settings):
+    tasks: Names = ["all"]
+    """Tasks of the suite, their families (pick, place, colour, stack), or Gymnasium ids such as `module:Name-v0`."""
+    episodes: Annotated[int, Field(ge=1, le=100_000)] = 100
+    """For each task."""
+    control: Literal["expert", "language"] = "expert"
+    """What drives the robot: the expert's chunks, or the likeliest language action."""
+    replan_seconds: Annotated[float, Field(gt=0, le=1)] = 0.3
+    """How much of a chunk is followed before the next. A language action is followed whole."""
+    noise: NonNegativeFloat = 1.0
+    """The scale of the noise from which the expert starts."""
+    embodiment: str = ""
+    """The robot, if the checkpoint knows several that fit."""
+    max_steps: PositiveInt = 1000
+    """For an environment that never ends an episode itself."""
+    batch: Annotated[int, Field(ge=1, le=1024)] = 20
+    """Episodes that a worker runs together."""
+    workers: NonNegativeInt = 2
+    """Ray workers. 0 runs in this process."""
+
+
+class PeriodicSimConfig(SimConfig):
+    every: NonNegativeInt = 0
+    """Steps between evaluations, of which the best is kept; the starting weights take part. 0 turns them off."""
+    episodes: Annotated[int, Field(ge=1, le=100_000)] = 20
+    """For each task, on other layouts than `eval` uses."""

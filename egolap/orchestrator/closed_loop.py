@@ -1,0 +1,89 @@
+"""`egolap eval --sim`, and keeping the best checkpoint of a run."""
+
+import contextlib
+import dataclasses
+import logging
+from typing import Any
+
+from etils import epath
+from tqdm import tqdm
+
+from egolap import files
+from egolap.checkpoints import manifest
+from egolap.checkpoints.manifest import Checkpoint
+from egolap.config.closed_loop import SimConfig
+from egolap.config.jobs import ClusterConfig, RoleConfig
+from egolap.evaluation import success
+from egolap.evaluation.driving import Driver, Unit
+from egolap.orchestrator import cluster, pool
+from egolap.orchestrator.workers import Site
+from egolap.runs import trials
+from egolap.runs.folder import RunFolder
+from egolap.runs.trials import Trials
+from egolap.sim import tasks
+
+# Demonstrations have the layouts below these. Choosing on the layouts that are reported would flatter the choice.
+FIRST_SEEDS = {"eval": 1_000_000, "selection": 2_000_000}
+UNIT_EPISODES = 100
+log = logging.getLogger(__name__)
+
+
+def evaluate(
+    run: files.PathLike, config: SimConfig, against: files.PathLike | None = None, address: str = ""
+) -> dict[str, Any]:
+    """A run's best checkpoint if it keeps one, and else its newest. `against` meets the same layouts and noise."""
+    checkpoints = [manifest.find(each, best=True) for each in filter(None, (run, against))]
+    settings, results = ClusterConfig(address=address), []
+    tasks.select(config.tasks)
+    with cluster.connect(settings) if config.workers else contextlib.nullcontext(Site()) as site:
+        for checkpoint in checkpoints:
+            home = holder.path if (holder := RunFolder.holding(checkpoint.folder)) else checkpoint.folder
+            results.append(measure(site, settings, checkpoint, config, home, "eval"))
+    *by_task, whole = success.summarise(*(each.episodes for each in results))
+    whole.pop("task")
+    return (
+        {"tasks": by_task}
+        | whole
+        | {"control": config.control, "step": checkpoints[0].step, "videos": str(results[0].folder)}
+    )
+
+
+def measure(
+    site: Site, settings: ClusterConfig, checkpoint: Checkpoint, config: SimConfig, home: epath.Path, purpose: str
+) -> Trials:
+    """The suite's results are kept, and not measured twice. Your own environment may have changed since."""
+    folder, names = trials.place(home, checkpoint.weights_digest, purpose, config), tasks.select(config.tasks)
+    if (folder / trials.EPISODES).exists() and set(names) <= tasks.TASKS.keys():
+        return trials.read(folder)
+    seeds = range(FIRST_SEEDS[purpose], FIRST_SEEDS[purpose] + config.episodes)
+    units = [
+        Unit(task=name, seeds=list(seeds[first : first + UNIT_EPISODES]), film=first == 0 and purpose == "eval")
+        for name in names
+        for first in range(0, len(seeds), UNIT_EPISODES)
+    ]
+    role = Driver, str(checkpoint.folder), SimConfig.model_validate(trials.settings_of(config))
+    workers = max(1, config.workers * site.remote)
+    with contextlib.closing(
+        pool.spread(site, settings, workers, RoleConfig(device="cpu"), role, Driver.run, units)
+    ) as done:
+        outcomes = [vars(each) for unit in tqdm(done, "tasks", len(units), disable=None, leave=False) for each in unit]
+    outcomes.sort(key=lambda each: (names.index(each["task"]), each["seed"]))
+    return trials.write(folder, checkpoint.step, purpose, config, outcomes)
+
+
+def keep_best(site: Site, settings: ClusterConfig, run: RunFolder, config: SimConfig, step: int) -> None:
+    """The holder is measured with today's settings too. A tie goes to the later."""
+    candidate = dataclasses.replace(
+        Checkpoint.open(manifest.step_folder(run.path, step) if step else run.start), step=step
+    )
+    holder = manifest.find(run.path, best=True) if manifest.saved_steps(run.path / manifest.BEST) else None
+    ours = measure(site, settings, candidate, config, run.path, "selection").success
+    if step or not holder:
+        log.info("step %d: %.1f%% of simulated episodes succeed", step, 100 * ours)
+    if holder and (
+        holder.step >= step or measure(site, settings, holder, config, run.path, "selection").success > ours
+    ):
+        return
+    candidate.copy(manifest.step_folder(run.path / manifest.BEST, step), state=False)
+    if holder:
+        holder.folder.rmtree()

@@ -1,0 +1,76 @@
+"""A task's MuJoCo model: two Cartesian arms that can turn about the vertical, some things, and a place."""
+
+import mujoco
+
+from egolap.sim.tasks import PLACES, THINGS, Shape, Task
+
+FPS, SUBSTEPS = 10, 20
+FINGER_TRAVEL = 0.05
+ARMS = ("left", "right")
+SKIN = "0.9 0.68 0.55 1"
+
+_ARM = """
+<body name="{arm}" gravcomp="1">
+  <joint name="{arm}_x" type="slide" axis="1 0 0"/> <joint name="{arm}_y" type="slide" axis="0 1 0"/>
+  <joint name="{arm}_z" type="slide" axis="0 0 1"/> <joint name="{arm}_yaw" axis="0 0 1" armature="0.01"/>
+  {body}
+  <camera name="{arm}_wrist" pos="0.03 0 0.068" xyaxes="0 -1 0 1 0 0" fovy="110"/>
+  <body gravcomp="1">
+    <joint name="{arm}_a" type="slide" axis="0 1 0" armature="0.05"/> <geom {finger} pos="0 0.004 0.028"/>
+  </body>
+  <body gravcomp="1">
+    <joint name="{arm}_b" type="slide" axis="0 -1 0" armature="0.05"/> <geom {finger} pos="0 -0.004 0.028"/>
+  </body>
+</body>"""
+_FINGER = 'type="box" size="0.016 0.004 0.04" mass="0.02" friction="2 0.05 0.01" condim="6" priority="1" rgba="{}"'
+_BODIES = {
+    "robot": {
+        "body": '<geom type="box" pos="0 0 0.095" size="0.015 0.06 0.025" mass="1" rgba="0.25 0.25 0.3 1"/>',
+        "finger": _FINGER.format("0.1 0.1 0.1 1"),
+    },
+    "hand": {
+        "body": f'<geom type="ellipsoid" pos="-0.01 0 0.085" size="0.045 0.055 0.018" mass="0.4" rgba="{SKIN}"/>'
+        f'<geom type="capsule" fromto="-0.04 0 0.095 -0.22 0 0.16" size="0.024" mass="0.1" '
+        f'contype="0" conaffinity="0" rgba="{SKIN}"/>',
+        "finger": _FINGER.format(SKIN),
+    },
+}
+# An arm is told a speed, with which it gets to its target by the end of a step.
+_ACTUATORS = (
+    "".join(f'<velocity joint="{{arm}}_{axis}" kv="400" forcerange="-40 40"/>' for axis in "xyz")
+    + '<velocity joint="{arm}_yaw" kv="4" forcerange="-2 2"/>'
+    + "".join(f'<position joint="{{arm}}_{finger}" kp="400" dampratio="1"/>' for finger in "ab")
+)
+
+
+def build(task: Task, embodiment: str) -> mujoco.MjModel:
+    things = (f"<body><freejoint/>{_geom(THINGS[name], f'thing{i}')}</body>" for i, name in enumerate(task.things))
+    return mujoco.MjModel.from_xml_string(
+        f"""<mujoco>
+        <option timestep="{1 / (FPS * SUBSTEPS)}" integrator="implicitfast" cone="elliptic" impratio="10"/>
+        <default><geom condim="6" friction="1 0.005 0.002" solref="0.01 1"/></default>
+        <worldbody>
+          <geom type="plane" size="2 2 0.1" rgba="0.6 0.5 0.38 1"/>
+          <body mocap="true"><camera name="base" xyaxes="0 -1 0 0 0 1" fovy="62"/></body>
+          <body mocap="true">{_place(PLACES[task.place]) if task.place else ""}</body>
+          {"".join(_ARM.format(arm=arm, **_BODIES[embodiment]) for arm in ARMS)}
+          {"".join(things)}
+        </worldbody>
+        <actuator>{"".join(_ACTUATORS.format(arm=arm) for arm in ARMS)}</actuator>
+        </mujoco>"""
+    )
+
+
+def _geom(shape: Shape, name: str) -> str:
+    x, y, z = shape.half
+    size = {"box": f"{x} {y} {z}", "cylinder": f"{x} {z}", "sphere": f"{x}"}[shape.kind]
+    return f'<geom name="{name}" type="{shape.kind}" size="{size}" mass="0.05" rgba="{shape.colour} 1"/>'
+
+
+def _place(shape: Shape) -> str:
+    side, rise = shape.half[0], shape.rim / 2
+    walls = [(sign * side, 0, 0.003, side) for sign in (1, -1)] + [(0, sign * side, side, 0.003) for sign in (1, -1)]
+    rim = (
+        f'<geom type="box" pos="{x} {y} {rise}" size="{a} {b} {rise}" rgba="0.5 0.35 0.65 1"/>' for x, y, a, b in walls
+    )
+    return _geom(shape, "place") + "".join(rim if shape.rim else ())

@@ -1,0 +1,74 @@
+"""The suite: what is on the table in each task, and what must end up where."""
+
+from typing import NamedTuple
+
+from egolap.errors import UserError
+
+
+class Shape(NamedTuple):
+    kind: str  # MuJoCo's
+    half: tuple[float, float, float]  # half its extent, in metres
+    colour: str = "1 1 1"  # of a place; things are painted at each reset
+    rim: float = 0.0  # the height of a wall around it
+
+
+THINGS = {
+    "block": Shape("box", (0.02, 0.02, 0.02)),
+    "can": Shape("cylinder", (0.02, 0.02, 0.028)),
+    "ball": Shape("sphere", (0.021, 0.021, 0.021)),
+    "sponge": Shape("box", (0.035, 0.019, 0.015)),
+    "towel": Shape("box", (0.04, 0.021, 0.014)),  # folded, and rigid: cloth is too slow on a CPU
+}
+PLACES = {
+    "plate": Shape("cylinder", (0.065, 0.065, 0.003)),
+    "tray": Shape("box", (0.065, 0.065, 0.003), "0.85 0.75 0.95", rim=0.018),
+    "stand": Shape("box", (0.06, 0.06, 0.015), "0.95 0.9 0.55"),
+    "mat": Shape("box", (0.065, 0.065, 0.002), "0.6 0.9 0.9"),
+}
+COLOURS = {"red": (0.9, 0.1, 0.1), "green": (0.1, 0.8, 0.2), "blue": (0.15, 0.3, 0.95)}
+
+
+class Task(NamedTuple):
+    family: str
+    words: str  # `{0}` is the first thing's colour, and `{1}` the second's
+    things: tuple[str, ...]
+    goals: tuple[str | int | None, ...]  # for the first things, in turn: a place, an earlier thing, or None to lift it
+
+    @property
+    def place(self) -> str | None:
+        return next((goal for goal in self.goals if isinstance(goal, str)), None)
+
+    @property
+    def steps(self) -> int:
+        """The time limit: about three times what the demonstrator takes."""
+        return sum(70 if goal is None else 110 for goal in self.goals)
+
+
+PICKS = ("block", "can", "ball")
+PLACINGS = (
+    "block on plate", "can on plate", "block in tray", "can in tray", "ball in tray", "block on stand", "sponge on mat",
+)  # fmt: skip
+TASKS = {
+    **{f"pick-{thing}": Task("pick", f"pick up the {{0}} {thing}", (thing,), (None,)) for thing in PICKS},
+    **{
+        f"{thing}-{word}-{place}": Task("place", f"put the {{0}} {thing} {word} the {place}", (thing,), (place,))
+        for thing, word, place in map(str.split, PLACINGS)
+    },
+    "both-in-tray": Task("place", "put the block and the ball in the tray", ("block", "ball"), ("tray", "tray")),
+    "pick-by-colour": Task("colour", "pick up the {0} block", ("block",) * 3, (None,)),
+    "place-by-colour": Task("colour", "put the {0} block on the plate", ("block",) * 3, ("plate",)),
+    "stack-towels": Task("stack", "lay the {0} towel on the mat and the {1} one on top", ("towel",) * 2, ("mat", 0)),
+}  # fmt: skip
+
+
+def select(names: list[str]) -> list[str]:
+    """Tasks by their names or families, or `all`. A name with a colon or a version is a Gymnasium id."""
+    chosen = []
+    for name in names:
+        found = [each for each, task in TASKS.items() if name in (each, task.family, "all")]
+        if not found and ":" not in name and "-v" not in name:
+            raise UserError(f"no task '{name}'; give all, a family, a Gymnasium id, or one of {', '.join(TASKS)}")
+        chosen += found or [name]
+    if not chosen:
+        raise UserError("no task is named; give at least one")
+    return list(dict.fromkeys(chosen))

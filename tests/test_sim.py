@@ -1,0 +1,191 @@
+"""The suite, its demonstrators, and closed-loop evaluation."""
+
+import functools
+
+import av
+import gymnasium
+import numpy as np
+import pytest
+import scipy.stats
+from commands import egolap, here, outcome
+from gymnasium.utils.env_checker import check_env
+from scipy.spatial.transform import Rotation
+
+from egolap import control
+from egolap.checkpoints import manifest
+from egolap.config.model import Conventions, ExpertConfig
+from egolap.data import embodiments, windows
+from egolap.data.episode import Episode
+from egolap.data.loader import Encoder
+from egolap.data.mixture import Mixture
+from egolap.errors import UserError
+from egolap.evaluation import success
+from egolap.language import grammar
+from egolap.language.tokens import Codec, fit_tokenizer
+from egolap.runs import trials
+from egolap.runs.folder import RunFolder
+from egolap.sim import demonstrations, demonstrator
+from egolap.sim.tabletop import Tabletop
+from egolap.sim.tasks import COLOURS, TASKS
+
+SIZES = [3, pytest.param(100, marks=pytest.mark.long)]
+
+
+def rate(task, episodes, actor, embodiment="robot"):
+    world, wins = Tabletop(task, embodiment), 0
+    world.looking = False
+    for seed in range(episodes):
+        world.action_space.seed(seed)
+        observation, over, ended = world.reset(seed=seed)[0], False, False
+        while not (over or ended):
+            observation, _, ended, over, info = world.step(actor(world, observation))
+        wins += info["success"]
+        assert (info["progress"] == 1) == info["success"]
+    return wins / episodes
+
+
+@pytest.mark.parametrize("episodes", SIZES)
+def test_demonstrators_succeed_and_idling_or_flailing_does_not(episodes):
+    actors = {
+        "robot": lambda world, _: demonstrator.act(world)[0],
+        "still": lambda _, seen: seen["state"],
+        "random": lambda world, _: world.action_space.sample(),
+    }
+    rates = {name: [rate(task, episodes, actor) for task in TASKS] for name, actor in actors.items()}
+    rates["hand"] = [rate(task, episodes, actors["robot"], "hand") for task in TASKS]
+    print(rates)
+    assert min(rates["robot"] + rates["hand"]) >= 0.95 and max(rates["still"] + rates["random"]) < 0.02
+
+
+@pytest.mark.parametrize("episodes", SIZES)
+def test_demonstrations_replayed_through_the_real_path_succeed(tmp_path, episodes):
+    """Each chunk is applied from wherever the arm has got to, so errors add up."""
+    here("data", "simulate", "--out", tmp_path / "set", "--episodes", 14 * episodes)
+    data, wins = Mixture(tmp_path / "set"), {task: [] for task in TASKS}
+    (robot,) = (robots := embodiments.of_sets(data, {})).values()
+    encoder = Encoder(Codec(fit_tokenizer([], Conventions(), 768), Conventions()), ExpertConfig(steps=10), robots)
+    for episode in data.train.splits[0].episodes():
+        world = Tabletop(task := list(TASKS)[episode[0].episode % 14])
+        seen, world.looking, won = demonstrations.begin(world, episode[0].episode), False, False
+        for window in (*episode[::3], episode[-1]):
+            chunk = robot.statistics.actions.restore(encoder.actions(window))
+            for target in control.targets(seen["state"], chunk, robot.frame, 10)[:3]:
+                seen, _, ended, _, _ = world.step(target)
+                won |= ended
+        wins[task].append(won)
+    print({task: (sum(each), len(each)) for task, each in wins.items()})
+    assert min(map(np.mean, wins.values())) >= 0.95
+
+
+@pytest.mark.filterwarnings("ignore:.*symmetric and normalized")
+def test_the_gymnasium_api_and_what_the_cameras_see():
+    assert [[task.family for task in TASKS.values()].count(x) for x in ("pick", "place", "colour", "stack")] == [
+        3,
+        8,
+        2,
+        1,
+    ]
+    world = gymnasium.make("egolap.sim.tabletop:pick-by-colour-v0", render_mode="rgb_array").unwrapped
+    check_env(world)
+    for seed in range(6):
+        seen = world.reset(seed=seed)[0]
+        channel, view = list(COLOURS).index(seen["instruction"].split()[-2]), world.render().astype(int)
+        columns = np.nonzero(view[..., channel] > 2 * np.delete(view, channel, -1).max(-1))[1]
+        assert not len(columns) or (columns.mean() < len(view) / 2) == (world.things[0, 1] > 0)  # left is left
+    for _ in range(40):  # lifting another block counts for nothing
+        action, _ = (demonstrator._carry if world.holds(world.sides[1], 1) else demonstrator._grasp)(
+            world, 1, world.arms[world.sides[1]]
+        )
+        arms = world.arms
+        arms[world.sides[1]] = action
+        *_, info = world.step(demonstrator.as_state(arms))
+    assert world.things[1, 2] > 0.15 and not info["success"]
+
+
+def test_a_hand_under_a_swaying_head_is_idle_when_it_is_still():
+    episode, won = demonstrations.demonstrate(world := Tabletop("pick-can", "hand"), 0)
+    idle = 7 * (1 - world.sides[0])
+    assert won and list(episode.images) == ["base"] and np.ptp(episode.head.positions_m, axis=0).max() > 0.02
+    assert np.abs(windows.chunks(episode, "head")[..., idle : idle + 6]).max() < 1e-3
+    assert np.ptp(windows.states(episode).reshape(-1, 2, 10)[:, 1 - world.sides[0], :3], axis=0).max() > 0.02
+
+
+@pytest.mark.parametrize("frame", ["base", "tool"])
+def test_following_a_chunk_retraces_the_recording(frame):
+    rng = np.random.default_rng(0)
+    episode = Episode(
+        index=1, fps=10, positions_m=rng.normal(0, 0.02, (12, 2, 3)), grippers=rng.random((12, 2)), images={},
+        rotations=Rotation.random(24, rng=rng).as_matrix().reshape(12, 2, 3, 3), instructions=[""] * 12,
+    )  # fmt: skip
+    states, chunk = windows.states(episode), windows.chunks(episode, frame)[0]
+    np.testing.assert_allclose(control.targets(states[0], chunk, frame, 10), states[1:11], atol=1e-6)
+    fine = Conventions(translation_step_cm=1e-4, rotation_step_deg=1e-4)
+    motion = np.array(grammar.parse(grammar.write(windows.net_motion(chunk), [None] * 2, fine), [None] * 2))
+    ends = control.targets(states[0], control.as_chunk(motion, states[0], 10), frame, 10)[-2:].reshape(2, 2, 10)
+    np.testing.assert_allclose(ends[1, :, :9], states[10].reshape(2, 10)[:, :9], atol=1e-5)
+    np.testing.assert_array_equal(ends[..., 9], episode.grippers[[0, 10]] >= 0.5)
+
+
+def test_intervals():
+    wins = np.arange(40) < 7
+    np.testing.assert_allclose(
+        success.wilson(wins), scipy.stats.binomtest(7, 40).proportion_ci(method="wilson"), atol=1e-6
+    )
+    luck = np.random.default_rng(0).random((2000, 2, 100))  # layouts differ in difficulty, which pairing removes
+    bounds = np.array(
+        [success.paired(np.where(b < 0.2, b < 0.16, a < 0.5), np.where(b < 0.2, b < 0.06, a < 0.5)) for a, b in luck]
+    )
+    assert 0.93 < ((bounds[:, 0] < 0.1) & (bounds[:, 1] > 0.1)).mean() < 0.97 and np.diff(bounds).mean() < 0.15
+
+
+class Luck(Tabletop):
+    """A user's environment, in which success hangs on the last bits of the policy's first action."""
+
+    def step(self, action):
+        seen, *_ = super().step(action)
+        return seen, 0.0, True, False, {"success": int(abs(float(action[0])) * 1e7) % 2 == 0}
+
+
+gymnasium.register("Luck-v0", functools.partial(Luck, "pick-ball"))
+
+
+def test_eval_on_ray_pairs_two_checkpoints_and_films_them(sft, unbroken, tmp_path):
+    for name, run in {"ours": unbroken(), "theirs": sft}.items():
+        manifest.find(run).copy(tmp_path / name, state=False)
+    job = [
+        "eval",
+        tmp_path / "ours",
+        "--sim",
+        "tasks=pick-ball,test_sim:Luck-v0",
+        "episodes=9",
+        "batch=4",
+        "max_steps=8",
+    ]
+    printed = egolap(*job, "--against", tmp_path / "theirs", "workers=1").stdout
+    (on_ray,), (baseline,) = (trials.read_all(tmp_path / name) for name in ("ours", "theirs"))
+    assert [each["steps"] for each in on_ray.episodes] == [8] * 9 + [1] * 9 and 0 < on_ray.success < 0.5
+    assert f"{on_ray.success - baseline.success:+.1%}" in printed.splitlines()[2]
+    with av.open(on_ray.folder / on_ray.episodes[0]["video"]) as video:
+        assert len(list(video.decode(video=0))) == 8
+    assert here(*job, "workers=0")["success"] == on_ray.success
+    assert trials.read(on_ray.folder).episodes == on_ray.episodes
+    assert here(*job, "workers=0", "control=language", "tasks=pick-ball", "episodes=1")["control"] == "language"
+    with pytest.raises(UserError, match="no task 'pick-bal'"):
+        here(*job, "tasks=pick-bal")
+
+
+def test_grpo_keeps_its_best_checkpoint_and_trains_as_before(grpo, unbroken, tmp_path):
+    sim = ["sim.every=2", "sim.tasks=test_sim:Luck-v0", "sim.episodes=8", "sim.batch=8", "fleet.actors=0"]
+    here(*grpo, "--out", tmp_path, *sim, "steps=4")
+    here(*grpo, "--out", tmp_path, *sim)
+    assert outcome(tmp_path) == outcome(unbroken())
+    results = {each.step: each.success for each in trials.read_all(RunFolder(tmp_path).path)}
+    assert list(results) == [0, 2, 4, 6] and len(set(results.values())) > 1
+    best = max(reversed(results), key=results.get)
+    assert manifest.saved_steps(tmp_path / "best") == [best]
+    assert (
+        here("eval", tmp_path, "--sim", "tasks=pick-can", "episodes=1", "batch=8", "max_steps=3", "workers=0")["step"]
+        == best
+    )
+    here("report", tmp_path)
+    assert "data:video/webm" in (page := (tmp_path / "report.html").read_text()) and "Success in simulation" in page
