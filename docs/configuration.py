@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from egolap.config.base import Settings
+from egolap.config.closed_loop import SimConfig
 from egolap.config.jobs import GrpoConfig, JobConfig, PretrainConfig
 
 PAGE = Path(__file__).with_suffix(".md")
@@ -18,7 +19,8 @@ INTRODUCTION = """\
 | `smoke` | Checking an install. It simulates its own data. |
 | `demo` | The simulated tabletop, in minutes on two cores. |
 | `cr5` | One arm with a wrist camera, trained from scratch on a CPU. |
-| `paper` | The paper's sizes and recipe, on a TPU pod with GPU samplers. |
+| `tabletop` | The [simulated suite](simulation.md), trained from scratch on a CPU. |
+| `paper` | The paper's sizes and recipe, from PaliGemma, on a TPU pod with GPU samplers. |
 
 One file can serve both commands. What it `extends` comes first, then its top-level keys, then its table for the
 command, then the overrides.
@@ -50,6 +52,7 @@ def render() -> str:
     tables = {"Both commands": list(common.values())}
     for schema in (PretrainConfig, GrpoConfig):
         tables[f"`{schema.COMMAND}`"] = [row for key, row in rows(schema()) if key not in common]
+    tables["`eval --sim`"] = [row for _, row in rows(SimConfig())]
     header = ["| Key | Default | Meaning |", "|---|---|---|"]
     return "\n".join(
         [INTRODUCTION, *("\n".join([f"## {name}\n", *header, *lines, ""]) for name, lines in tables.items())]

@@ -23,9 +23,9 @@ def measure(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
         subprocess.run([*EGOLAP, *map(str, arguments)], capture_output=True, check=True)
 
     with timing.scratch() as scratch:
-        (scratch / "group.jsonl").write_text(json.dumps(GROUP))
+        (scratch / "group").write_text(json.dumps(GROUP))
         run("pretrain", "demo", "steps=1", "simulated_episodes=3", "--out", scratch / "sft")
-        light = {"help": ["--help"], "score": ["score", scratch / "group.jsonl"], "status": ["status", scratch / "sft"]}
+        light = {"help": ["--help"], "score": ["score", f"{scratch}/group"], "status": ["status", f"{scratch}/sft"]}
         results: dict[str, Any] = {
             f"{name}_seconds": timing.seconds(functools.partial(run, *words), repeats) for name, words in light.items()
         }

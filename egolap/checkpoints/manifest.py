@@ -128,7 +128,9 @@ def saved_steps(run: epath.Path, committed: bool = True) -> list[int]:
 def find(location: files.PathLike, state: bool = False, best: bool = False) -> Checkpoint:
     """The verified checkpoint at `location`, or the newest of the run there; with `best`, its best if it keeps one."""
     folder = files.path(location)
-    folder = folder / BEST if best and saved_steps(folder / BEST) else folder
+    if best and (kept := saved_steps(folder / BEST)):
+        log.info("using the best checkpoint of %s in simulation, that of step %d", location, kept[-1])
+        folder = folder / BEST
     if not (folder / MANIFEST).exists():
         if not (steps := saved_steps(folder)):
             raise UserError(f"{location} is not a checkpoint, nor a run that has one; give what `pretrain` wrote")

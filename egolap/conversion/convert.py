@@ -40,8 +40,10 @@ def import_checkpoint(
         else:
             raise UserError(f"{source} holds neither config.json (PaliGemma) nor params/ (openpi); give such a folder")
         words = read_tokenizer(tokenizer or (folder if any(folder.glob("tokenizer.*")) else PALIGEMMA))
-        fields = loading.override(reader.card(words).model_dump(), overrides)
-        card = manifest.Card.parse(fields, "overrides")
+        found = reader.card(words)
+        card = manifest.Card.parse(loading.override(found.model_dump(), overrides), "overrides")
+        if (card.model.vision, card.model.trunk) != (found.model.vision, found.model.trunk):
+            raise UserError("the sizes of the vision encoder and the trunk are the source's; leave them out")
         tensors = tqdm(reader.tensors(card.model), "tensors", disable=None)
         store.write_streamed(files.path(scratch), map(_finite, tensors), card)
     checkpoint = manifest.Checkpoint.open(out)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from egolap.errors import UserError
 
-QUALITY = 92
+QUALITY, FORMATS = 92, ["JPEG", "PNG"]
 BLACK = 12  # of 255; no pixel of a black image is brighter
 Picture = bytes | UInt8[np.ndarray, "height width 3"]
 
@@ -57,8 +57,10 @@ def data_url(jpeg: bytes) -> str:
 
 
 def _resized(picture: Picture, size: int, enlarge: bool) -> Image.Image:
-    encoded = isinstance(picture, bytes)
-    image = Image.open(io.BytesIO(picture), formats=["JPEG", "PNG"]) if encoded else Image.fromarray(picture)
+    if isinstance(picture, bytes):
+        image: Image.Image = Image.open(io.BytesIO(picture), formats=FORMATS)
+    else:
+        image = Image.fromarray(picture)
     shape = fit(*image.size, size if enlarge else min(size, max(image.size)))
     image.draft("RGB", shape)  # shrinks while decoding
     return image.convert("RGB").resize(shape, Image.Resampling.BILINEAR)

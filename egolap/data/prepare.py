@@ -205,7 +205,7 @@ def _journal(work: Path, order: Order) -> Path:
 
 
 def _resumed(journal: Path, order: Order, source: Source) -> dict[int, Entry]:
-    done, listed = {}, set(source.indices)
+    done, listed = dict[int, Entry](), set(source.indices)
     for line in journal.read_bytes().splitlines():
         with contextlib.suppress(pydantic.ValidationError, FileNotFoundError):  # a kill may tear a line or a file
             entry = Entry.model_validate_json(line)

@@ -23,7 +23,8 @@ def states(episode: Episode) -> Float[np.ndarray, "T 10*A"]:
     """Position, 6-D rotation and gripper of each arm: in the base frame, or as the head camera sees them."""
     positions, rotations = episode.positions_m, episode.rotations
     if episode.head:
-        positions, rotations = frames.into_frame(*(part[:, None] for part in episode.head), positions, rotations)
+        origin, axes = episode.head
+        positions, rotations = frames.into_frame(origin[:, None], axes[:, None], positions, rotations)
     arms = np.concatenate([positions, frames.six_d(rotations), episode.grippers[..., None]], axis=-1)
     if episode.tracked is not None:
         arms = np.where(episode.tracked[..., None], arms, RESTING_STATE[: arms.shape[1]])

@@ -55,11 +55,11 @@ def write_episode(episode: Episode, layout: Layout, folder: Path, heldout: bool)
     keep = np.ones(frames, bool)
     for reason, dropped in reasons.items():
         counts[reason], keep = int((keep & dropped).sum()), keep & ~np.asarray(dropped)
-    rows = np.flatnonzero(keep)
+    rows = np.flatnonzero(keep).tolist()
     columns = {
         "instruction": pa.array([episode.instructions[t] for t in rows], pa.string()),
         "rationale": pa.array([episode.rationales[t] if len(episode.rationales) else "" for t in rows], pa.string()),
-        "frame": rows.astype(np.int32),
+        "frame": np.array(rows, np.int32),
         "state": _rows(states[rows]),
         "actions": _rows(chunks[rows]),
         "images": pa.array([[jpegs[t] for jpegs in pictures.values()] for t in rows], pa.list_(pa.large_binary())),

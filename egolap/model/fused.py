@@ -26,7 +26,8 @@ def attend(
     keys = [jnp.moveaxis(x, 1, 3) for x in own]
     if shared is None:
         mask = None if mask is None else mask.reshape(b * r, n, n)
-        return _kernel(*(x.reshape(b * r, n, -1, f) for x in (queries, *keys)), mask).reshape(b, r, n, h * f)
+        queries, keys[0], keys[1] = (x.reshape(b * r, n, -1, f) for x in (queries, *keys))
+        return _kernel(queries, keys[0], keys[1], mask).reshape(b, r, n, h * f)
     within = jnp.ones((b, r, n, n), bool) if mask is None else mask
     apart = (within[:, :, :, None] & jnp.eye(r, dtype=bool)[:, None, :, None]).reshape(b, r * n, r * n)
     seen = jnp.ones((b, shared[0].shape[2]), bool) if shared_mask is None else shared_mask
@@ -44,11 +45,11 @@ def _kernel(
     mask: Bool[Array, "B N M"] | None,
 ) -> Float[Array, "B N H F"]:
     (b, n), m = queries.shape[:2], keys.shape[1]
-    padded = [jnp.pad(x, [(0, 0), (0, -x.shape[1] % ALIGNMENT), (0, 0), (0, 0)]) for x in (queries, keys, values)]
+    q, k, v = (jnp.pad(x, [(0, 0), (0, -x.shape[1] % ALIGNMENT), (0, 0), (0, 0)]) for x in (queries, keys, values))
     if mask is not None or m % ALIGNMENT:
         mask = jnp.pad(
             jnp.ones((b, n, m), bool) if mask is None else mask, [(0, 0), (0, -n % ALIGNMENT), (0, 0)], "edge"
         )
         mask = jnp.pad(mask, [(0, 0), (0, 0), (0, -m % ALIGNMENT)])[:, None]
     on_gpu = jax.default_backend() == "gpu" and queries.dtype == jnp.bfloat16
-    return jax.nn.dot_product_attention(*padded, mask=mask, implementation="cudnn" if on_gpu else "xla")[:, :n]
+    return jax.nn.dot_product_attention(q, k, v, mask=mask, implementation="cudnn" if on_gpu else "xla")[:, :n]

@@ -37,14 +37,17 @@ def evaluate(
     tasks.select(config.tasks)
     with cluster.connect(settings) if config.workers else contextlib.nullcontext(Site()) as site:
         for checkpoint in checkpoints:
-            home = holder.path if (holder := RunFolder.holding(checkpoint.folder)) else checkpoint.folder
-            results.append(measure(site, settings, checkpoint, config, home, "eval"))
+            holder = RunFolder.holding(checkpoint.folder)
+            placed = (
+                dataclasses.replace(checkpoint, step=0) if holder and checkpoint.folder == holder.start else checkpoint
+            )
+            results.append(measure(site, settings, placed, config, holder.path if holder else placed.folder, "eval"))
     *by_task, whole = success.summarise(*(each.episodes for each in results))
     whole.pop("task")
     return (
         {"tasks": by_task}
         | whole
-        | {"control": config.control, "step": checkpoints[0].step, "videos": str(results[0].folder)}
+        | {"control": config.control, "step": results[0].step, "videos": str(results[0].folder)}
     )
 
 
@@ -55,6 +58,7 @@ def measure(
     folder, names = trials.place(home, checkpoint.weights_digest, purpose, config), tasks.select(config.tasks)
     if (folder / trials.EPISODES).exists() and set(names) <= tasks.TASKS.keys():
         return trials.read(folder)
+    folder.mkdir(parents=True, exist_ok=True)
     seeds = range(FIRST_SEEDS[purpose], FIRST_SEEDS[purpose] + config.episodes)
     units = [
         Unit(task=name, seeds=list(seeds[first : first + UNIT_EPISODES]), film=first == 0 and purpose == "eval")
@@ -76,7 +80,7 @@ def keep_best(site: Site, settings: ClusterConfig, run: RunFolder, config: SimCo
     candidate = dataclasses.replace(
         Checkpoint.open(manifest.step_folder(run.path, step) if step else run.start), step=step
     )
-    holder = manifest.find(run.path, best=True) if manifest.saved_steps(run.path / manifest.BEST) else None
+    holder = manifest.find(run.path / manifest.BEST) if manifest.saved_steps(run.path / manifest.BEST) else None
     ours = measure(site, settings, candidate, config, run.path, "selection").success
     if step or not holder:
         log.info("step %d: %.1f%% of simulated episodes succeed", step, 100 * ours)

@@ -36,7 +36,6 @@ def place(home: epath.Path, weights_digest: str, purpose: str, config: SimConfig
 
 
 def write(folder: epath.Path, step: int, purpose: str, config: SimConfig, outcomes: Sequence[dict[str, Any]]) -> Trials:
-    folder.mkdir(parents=True, exist_ok=True)
     episodes = []
     for index, outcome in enumerate(outcomes):
         if outcome["video"]:

@@ -57,7 +57,7 @@ def begin(world: Tabletop, index: int) -> dict[str, Any]:
 
 def demonstrate(world: Tabletop, index: int) -> tuple[Episode, bool]:
     """The episode of that index, which is always the same, and whether it succeeded."""
-    rng, seen, heads, reasons = np.random.default_rng([index, 2]), [begin(world, index)], [world.head], []
+    rng, seen, heads, reasons = np.random.default_rng([index, 2]), [begin(world, index)], [world.head], list[str]()
     success = over = False
     while not (success or over):
         action, reason = demonstrator.act(world)

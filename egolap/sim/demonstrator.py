@@ -78,5 +78,5 @@ def _withdraw(tool: Tool, home: Float[np.ndarray, " 3"]) -> Tool:
 
 def _toward(tool: Tool, position: Float[np.ndarray, " 3"] | list[float], yaw: float, opening: float) -> Tool:
     step = GAIN * (np.asarray(position) - tool[:3])
-    step *= STRIDE / max(STRIDE, np.linalg.norm(step))
+    step *= STRIDE / max(STRIDE, float(np.linalg.norm(step)))
     return np.array([*(tool[:3] + step), tool[3] + np.clip(GAIN * (yaw - tool[3]), -TURN, TURN), opening])

@@ -59,7 +59,7 @@ class Tabletop(gymnasium.Env):
         data.qpos[:12] = np.hstack(
             [HOME + rng.uniform(-0.03, 0.03, (2, 3)), [[0, FINGER_TRAVEL, FINGER_TRAVEL]] * 2]
         ).ravel()
-        self._sway = rng.uniform([[0.1], [0]], [[0.4], [2 * np.pi]], (2, 6))  # of a head: hertz and phases
+        self._sway = rng.uniform([[0.1], [0.0]], [[0.4], [2 * np.pi]], (2, 6))  # of a head: hertz and phases
         self._steps, self._held, self._stages = 0, 0, np.zeros(len(self.task.goals))
         self._pose_head()
         self.sides = [int(position[1] < 0) for position in self.things[:, :3]]  # the arm that is nearer to each

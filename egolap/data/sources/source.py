@@ -55,10 +55,11 @@ class Files(Source):
 @contextlib.contextmanager
 def reading(file: Path, *errors: type[Exception]) -> Iterator[None]:
     """A library's complaint about a file, as one line."""
+    complaints: tuple[type[Exception], ...] = (OSError, ValueError, LookupError, TypeError, *errors)
     try:
         yield
     except (FileNotFoundError, NotADirectoryError):
         raise UserError(f"{file} is missing; complete the download") from None
-    except (OSError, ValueError, LookupError, TypeError, *errors) as error:
+    except complaints as error:
         reason = " ".join(f"{type(error).__name__}: {error}".split())
         raise UserError(f"{file} is damaged ({reason:.160}); fetch it again") from None

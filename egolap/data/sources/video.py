@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -51,7 +51,7 @@ def compress(frames: Iterable[av.VideoFrame], size: int) -> Iterator[bytes]:
     scaler = VideoReformatter()
     for frame in frames:
         width, height = images.fit(frame.width, frame.height, min(size, max(frame.width, frame.height)))
-        small = scaler.reformat(
+        small: Any = scaler.reformat(
             frame, width, height, "yuv420p", dst_colorspace=Colorspace.ITU601, interpolation="AREA",
             src_color_range=frame.color_range, dst_color_range=ColorRange.JPEG, threads=1,
         )  # fmt: skip

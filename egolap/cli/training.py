@@ -1,0 +1,134 @@
+"""Training, and sizing it."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from egolap.cli.options import Config, Data, Fork, HeldOut, Init, Json, Out, Overrides, job_settings
+from egolap.cli.output import show, show_comparison
+from egolap.errors import UserError
+
+app = typer.Typer()
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, Option(help="Where the data and runs go.")] = Path("egolap-demo"), as_json: Json = False
+) -> None:
+    """Simulate demonstrations, pre-train, run GRPO on local Ray, and compare held-out cost."""
+    from egolap.demo import run_demo
+
+    show(run_demo(out), as_json)
+
+
+@app.command()
+def pretrain(
+    config: Config,
+    out: Out,
+    overrides: Overrides = None,
+    data: Data = None,
+    init: Init = None,
+    fork: Fork = None,
+    as_json: Json = False,
+) -> None:
+    """Train the supervised checkpoint that GRPO starts from."""
+    from egolap.config.jobs import PretrainConfig
+
+    settings = job_settings(PretrainConfig, config, overrides, data)
+    from egolap.orchestrator import pretraining
+
+    show(pretraining.pretrain(settings, out, init, fork), as_json)
+
+
+@app.command()
+def grpo(
+    config: Config,
+    out: Out,
+    overrides: Overrides = None,
+    data: Data = None,
+    init: Init = None,
+    fork: Fork = None,
+    as_json: Json = False,
+) -> None:
+    """Post-train a checkpoint with GRPO on language actions."""
+    from egolap.config.jobs import GrpoConfig
+
+    settings = job_settings(GrpoConfig, config, overrides, data)
+    from egolap.orchestrator import grpo
+
+    show(grpo.grpo(settings, out, init, fork), as_json)
+
+
+@app.command()
+def study(
+    config: Config,
+    out: Out,
+    overrides: Annotated[list[str] | None, Argument(help="Settings, as pretrain.KEY=VALUE or grpo.KEY=VALUE.")] = None,
+    data: Data = None,
+    seeds: Annotated[int, Option(min=1, help="How many seeds, counted up from the config's.")] = 3,
+    observations: HeldOut = 2048,
+    as_json: Json = False,
+) -> None:
+    """Compare reasoning-sampled RL, action-only RL and more supervised training."""
+    from egolap.config.jobs import GrpoConfig, PretrainConfig
+
+    chosen: dict[str, list[str]] = {"pretrain": [], "grpo": []}
+    for text in overrides or ():
+        command, _, setting = text.partition(".")
+        if command not in chosen:
+            raise UserError(f"'{text}' must begin with pretrain. or grpo., to say which job it changes")
+        chosen[command].append(setting)
+    supervised, rl = (
+        job_settings(schema, config, chosen[schema.COMMAND], data) for schema in (PretrainConfig, GrpoConfig)
+    )
+    from egolap import study
+
+    result = study.study(supervised, rl, out, range(supervised.seed, supervised.seed + seeds), observations)
+    show_comparison(result, as_json)
+
+
+@app.command()
+def plan(
+    config: Config,
+    overrides: Overrides = None,
+    job: Annotated[Literal["grpo", "pretrain"], Option(help="Which command to plan for.")] = "grpo",
+    init: Annotated[str | None, Option(help="Take the model's size from this checkpoint, not from CONFIG.")] = None,
+    cameras: Annotated[int, Option(min=1, max=3)] = 3,
+    prompt_tokens: Annotated[int, Option(min=1)] = 62,
+    text_tokens: Annotated[int, Option(min=1, help="In one completion or target.")] = 48,
+    sampler_speed: Annotated[float, Option(min=1e-3, help="A sampler device's speed over a learner device's.")] = 1.0,
+    as_json: Json = False,
+) -> None:
+    """Memory, FLOPs, bytes per sync and the fleet size that a job needs. Nothing is allocated."""
+    from egolap import plan
+    from egolap.checkpoints import manifest
+    from egolap.config.jobs import GrpoConfig, PretrainConfig
+
+    shape = plan.Shape(cameras, prompt_tokens, text_tokens)
+    if job == "pretrain":
+        settings = job_settings(PretrainConfig, config, overrides, None)
+        show(
+            plan.plan_pretraining(settings, manifest.find(init).card.model if init else settings.model, shape), as_json
+        )
+    else:
+        model = manifest.find(init).card.model if init else job_settings(PretrainConfig, config, None, None).model
+        show(plan.plan_grpo(job_settings(GrpoConfig, config, overrides, None), model, shape, sampler_speed), as_json)
+
+
+@app.command()
+def bench(
+    name: Annotated[str, Argument(help="Such as bench-small. An unknown name lists them all.")],
+    overrides: Overrides = None,
+    observations: Annotated[int | None, Option(min=1, help="Observations in one update.")] = None,
+    updates: Annotated[int, Option(min=1, help="Timed updates or repeats, after one that compiles.")] = 3,
+    as_json: Json = False,
+) -> None:
+    """Time GRPO updates, or any other part that users call, through the real code."""
+    from egolap import bench
+
+    show(
+        bench.run(name, updates, [*(overrides or ()), *([f"observations={observations}"] if observations else [])]),
+        as_json,
+    )

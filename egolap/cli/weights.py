@@ -1,0 +1,56 @@
+"""Weights in, weights out, and serving."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from egolap.cli.options import Checkpoint, Json, Overrides
+from egolap.cli.output import show
+
+app = typer.Typer()
+
+
+@app.command("import")
+def import_weights(
+    source: Annotated[str, Argument(help="PaliGemma, or an openpi-style checkpoint: a hub name or a folder.")],
+    out: Annotated[Path, Option(help="Where the checkpoint goes.")],
+    overrides: Overrides = None,
+    like: Annotated[str | None, Option(help="The release whose conventions an openpi checkpoint follows.")] = None,
+    tokenizer: Annotated[str | None, Option(help="A hub name, folder or file, if the source has none.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Make a checkpoint from released weights."""
+    from egolap.conversion.convert import import_checkpoint
+
+    show(import_checkpoint(source, out, like, tokenizer, overrides or ()), as_json)
+
+
+@app.command()
+def export(
+    checkpoint: Checkpoint,
+    out: Annotated[Path, Option(help="The folder to write.")],
+    layout: Annotated[Literal["transformers", "openpi"], Option("--format", help="Whose layout.")] = "transformers",
+    as_json: Json = False,
+) -> None:
+    """Write a checkpoint's weights for transformers or openpi."""
+    from egolap.conversion.convert import export_checkpoint
+
+    show(export_checkpoint(checkpoint, out, layout), as_json)
+
+
+@app.command()
+def serve(
+    checkpoint: Checkpoint,
+    host: Annotated[str, Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    embodiment: Annotated[str | None, Option(help="The robot, if the checkpoint knows several.")] = None,
+    precision: Annotated[Literal["float32", "bfloat16"], Option(help="Of the computation.")] = "float32",
+    seed: Annotated[int, Option(min=0, help="Of the expert's noise.")] = 0,
+) -> None:
+    """Serve the policy over openpi's websocket protocol. Clients must give EGOLAP_TOKEN, if it is set."""
+    from egolap.serving.server import serve
+
+    serve(checkpoint, host, port, os.environ.get("EGOLAP_TOKEN", ""), precision, seed, embodiment)
