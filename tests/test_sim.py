@@ -11,7 +11,7 @@ from commands import egolap, here, outcome
 from gymnasium.utils.env_checker import check_env
 from scipy.spatial.transform import Rotation
 
-from egolap import control
+from egolap import control, files
 from egolap.checkpoints import manifest
 from egolap.config.model import Conventions, ExpertConfig
 from egolap.data import embodiments, windows
@@ -92,14 +92,13 @@ def test_the_gymnasium_api_and_what_the_cameras_see():
         channel, view = list(COLOURS).index(seen["instruction"].split()[-2]), world.render().astype(int)
         columns = np.nonzero(view[..., channel] > 2 * np.delete(view, channel, -1).max(-1))[1]
         assert not len(columns) or (columns.mean() < len(view) / 2) == (world.things[0, 1] > 0)  # left is left
-    for _ in range(40):  # lifting another block counts for nothing
-        action, _ = (demonstrator._carry if world.holds(world.sides[1], 1) else demonstrator._grasp)(
-            world, 1, world.arms[world.sides[1]]
-        )
-        arms = world.arms
-        arms[world.sides[1]] = action
-        *_, info = world.step(demonstrator.as_state(arms))
-    assert world.things[1, 2] > 0.15 and not info["success"]
+    twin = Tabletop("pick-by-colour")  # in which the demonstrator is after the second block
+    twin.reset(seed=5)
+    twin._data.qpos[12:26], twin.sides = np.roll(twin._data.qpos[12:26], 7), twin.sides[1:]
+    for _ in range(40):
+        twin.step(action := demonstrator.act(twin)[0])
+        *_, info = world.step(action)
+    assert world.things[1, 2] > 0.15 and info == {"success": False, "progress": 0}
 
 
 def test_a_hand_under_a_swaying_head_is_idle_when_it_is_still():
@@ -151,7 +150,7 @@ gymnasium.register("Luck-v0", functools.partial(Luck, "pick-ball"))
 
 def test_eval_on_ray_pairs_two_checkpoints_and_films_them(sft, unbroken, tmp_path):
     for name, run in {"ours": unbroken(), "theirs": sft}.items():
-        manifest.find(run).copy(tmp_path / name, state=False)
+        manifest.find(run).copy(files.path(tmp_path / name), state=False)
     job = [
         "eval",
         tmp_path / "ours",

@@ -29,13 +29,14 @@ _BODIES = {
         "finger": _FINGER.format("0.1 0.1 0.1 1"),
     },
     "hand": {
-        "body": f'<geom type="ellipsoid" pos="-0.01 0 0.085" size="0.045 0.055 0.018" mass="0.4" rgba="{SKIN}"/>'
+        "body": f'<geom type="ellipsoid" pos="-0.01 0 0.085" size="0.045 0.055 0.018" mass="1" rgba="{SKIN}"/>'
         f'<geom type="capsule" fromto="-0.04 0 0.095 -0.22 0 0.16" size="0.024" mass="0.1" '
         f'contype="0" conaffinity="0" rgba="{SKIN}"/>',
         "finger": _FINGER.format(SKIN),
     },
 }
-# An arm is told a speed, with which it gets to its target by the end of a step.
+# An arm is told a speed, with which it gets to its target by the end of a step. One much lighter than
+# 1 kg would chatter between its force limits.
 _ACTUATORS = (
     "".join(f'<velocity joint="{{arm}}_{axis}" kv="400" forcerange="-40 40"/>' for axis in "xyz")
     + '<velocity joint="{arm}_yaw" kv="4" forcerange="-2 2"/>'

@@ -77,7 +77,7 @@ class Tabletop(gymnasium.Env):
         self._pose_head()
         stages = [self.stage(index) for index in range(len(self.task.goals))]
         self._stages, self._held = np.maximum(self._stages, stages), (self._held + 1) * (min(stages) == 1)
-        success = self._held >= HELD_STEPS
+        success = bool(self._held >= HELD_STEPS)
         info = {"success": success, "progress": 1.0 if success else float(self._stages.clip(0, 0.9).mean())}
         return self.observe(), float(success), success, not success and self._steps >= self.task.steps, info
 
