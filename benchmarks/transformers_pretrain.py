@@ -14,7 +14,7 @@ IMAGE_TOKENS, PROMPT_TOKENS = 3 * 256, 62
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--batch", type=int, default=8)
 parser.add_argument("--micro-batch", type=int, default=1)
-parser.add_argument("--text-tokens", type=int, default=48)
+parser.add_argument("--text-tokens", type=int, default=46)
 parser.add_argument("--steps", type=int, default=3, help="timed steps, after one warm-up")
 args = parser.parse_args()
 

@@ -3,11 +3,13 @@
 import ctypes
 import os
 import platform
+import sys
 
 import platformdirs
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # from glibc's malloc.h
 _GLIBC = platform.libc_ver()[0] == "glibc"
+_HUGE_PAGES = "glibc.malloc.hugetlb=1"
 
 
 def environment() -> dict[str, str]:
@@ -20,10 +22,10 @@ def environment() -> dict[str, str]:
         "WANDB_ERROR_REPORTING": "false",
         "TOKENIZERS_PARALLELISM": "false",
         # XLA's CPU back end allocates its scratch memory anew for each call. By default glibc hands that back to the
-        # kernel each time, and the page faults can take a sixth of the time. Very large blocks still go back, since
-        # the holes that they would leave cost as much memory again.
+        # kernel each time, and the page faults can take a quarter of the time. Large blocks still go back, since the
+        # holes that they would leave cost as much memory again; with huge pages, that is cheap.
         "MALLOC_ARENA_MAX": "1",
-        "MALLOC_MMAP_THRESHOLD_": str(1 << 28),
+        "MALLOC_MMAP_THRESHOLD_": str(1 << 26 if _HUGE_PAGES in os.environ.get("GLIBC_TUNABLES", "") else 1 << 28),
         "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
     }
     return {name: os.environ.get(name, value) for name, value in defaults.items()}
@@ -35,6 +37,18 @@ def tune() -> None:
         options = {_ARENA_MAX: "ARENA_MAX", _MMAP_THRESHOLD: "MMAP_THRESHOLD_", _TRIM_THRESHOLD: "TRIM_THRESHOLD_"}
         for option, name in options.items():
             ctypes.CDLL(None).mallopt(option, int(os.environ[f"MALLOC_{name}"]))
+
+
+def restart_with_huge_pages() -> None:
+    """glibc can be asked for them only as a process starts. The user's own tunables win."""
+    if _GLIBC and "GLIBC_TUNABLES" not in os.environ:
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": _HUGE_PAGES})
+
+
+def keep_large_blocks() -> None:
+    """For calls so short that even fresh huge pages take a tenth of their time."""
+    if _GLIBC:
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 1 << 29)
 
 
 def cores() -> int:

@@ -8,6 +8,7 @@ from egolap.errors import JobError, StoppedError, UserError
 
 
 def main() -> None:
+    process.restart_with_huge_pages()
     process.tune()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(message)s"))

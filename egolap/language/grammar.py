@@ -74,8 +74,6 @@ _DIRECTIONS = {(axis.positive, axis.unit): (axis.column, 1.0) for axis in AXES}
 _DIRECTIONS |= {(axis.negative, axis.unit): (axis.column, -1.0) for axis in AXES}
 _DIRECTIONS["move backward", "cm"] = _DIRECTIONS["move back", "cm"]
 _PHRASE = re.compile(r"(\w+ \w+) ([0-9]{1,6}(?:\.[0-9]{1,6})?) (\w+)")
-_LABEL = r"\s*((?ai:left|right))\s+(?ai:arm)\s*:"
-_TWO_ARMS = re.compile(rf"{_LABEL}([^:]*)\.{_LABEL}([^:]*)")
 _UNKNOWN, _KEEP = GRIPPER + 1, -1.0  # the column of an unknown phrase, and the value of `maintain`
 _FAULTS = (None, Invalid.ARMS, Invalid.PHRASE, Invalid.REPEAT, Invalid.NO_GRIPPER, Invalid.UNKNOWN_GRIPPER)
 
@@ -91,8 +89,9 @@ def parse_all(texts: Sequence[str], grippers: Grippers) -> tuple[Float[np.ndarra
     shape = len(texts), len(grippers), _UNKNOWN + 1
     split = [_clauses(text.rstrip().removesuffix("."), len(grippers)) for text in texts]
     clauses = [clause for each in split for clause in each or [""] * len(grippers)]
-    meanings = np.fromiter(map(_parse_phrase, ",".join(clauses).split(",")), complex)
-    owners = np.arange(len(clauses)).repeat([clause.count(",") + 1 for clause in clauses])
+    sizes = [clause.count(",") + 1 for clause in clauses]
+    meanings = np.fromiter(map(_MEANINGS.__getitem__, ",".join(clauses).split(",")), complex, sum(sizes))
+    owners = np.arange(len(clauses)).repeat(sizes)
     cells = owners * shape[2] + meanings.real.astype(int)
     counts, values = (np.bincount(cells, x, math.prod(shape)).reshape(shape) for x in (None, meanings.imag))
     now = np.array([np.nan if each is None else each for each in grippers], float)
@@ -115,18 +114,30 @@ def count_arms(text: str) -> int:
 
 
 def _clauses(text: str, arms: int) -> Sequence[str] | None:
-    if arms == 1:
-        return None if ":" in text else [text]
-    if not (match := _TWO_ARMS.fullmatch(text)) or len(match[1]) == len(match[3]):
-        return None
-    return match.group(2, 4) if len(match[1]) == len("left") else match.group(4, 2)
+    parts = text.split(":")
+    if arms == 1 or len(parts) != 3:
+        return parts if arms == len(parts) == 1 else None
+    first, stop, label = parts[1].rpartition(".")
+    order = _order(parts[0], label) if stop else 0
+    return (first, parts[2])[::order] if order else None
 
 
-@functools.lru_cache(maxsize=8192)  # a policy says few distinct phrases
+@functools.lru_cache(maxsize=256)
+def _order(first: str, second: str) -> int:
+    """1 for the labels of the left arm and then the right, -1 for the reverse, and else 0."""
+    labels = [f"{_plain(label)}:" for label in (first, second)]
+    expected = [label.lower() for label in ARM_LABELS]
+    return (labels == expected) - (labels == expected[::-1])
+
+
+def _plain(text: str) -> str:
+    text = " ".join(text.split())
+    return text.lower() if text.isascii() else ""
+
+
 def _parse_phrase(phrase: str) -> complex:
     """The column, plus i times the value: NumPy reads complex numbers several times as fast as pairs."""
-    phrase = " ".join(phrase.split())
-    phrase = phrase.lower() if phrase.isascii() else ""
+    phrase = _plain(phrase)
     if phrase in GRIPPER_PHRASES:
         return complex(GRIPPER, {CLOSE: 0.0, OPEN: 1.0, MAINTAIN: _KEEP}[phrase])
     match = _PHRASE.fullmatch(phrase)
@@ -134,3 +145,16 @@ def _parse_phrase(phrase: str) -> complex:
         return complex(_UNKNOWN)
     column, sign = _DIRECTIONS[match[1], match[3]]
     return complex(column, sign * float(match[2]))
+
+
+class _Meanings(dict[str, complex]):
+    """A policy says few distinct phrases. Looking one up here takes half the time that an LRU cache does."""
+
+    def __missing__(self, phrase: str) -> complex:
+        if len(self) >= 8192:
+            self.clear()
+        self[phrase] = meaning = _parse_phrase(phrase)
+        return meaning
+
+
+_MEANINGS = _Meanings()

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import jax
 import numpy as np
 
-from egolap import files
+from egolap import files, process
 from egolap.checkpoints import manifest, store
 from egolap.checkpoints.manifest import Card
 from egolap.config.jobs import AugmentationConfig, PretrainConfig
@@ -34,6 +34,7 @@ class Pretrainer:
     def __init__(
         self, config: PretrainConfig, run: str, data: str, card: Card, start: str | None, resume: str | None, seat: Seat
     ) -> None:
+        process.keep_large_blocks()
         mesh.reserve_cpu_devices(config.learner.devices)
         mesh.join_hosts(seat, config.learner.hosts, config.cluster.start_seconds)
         self._config, self._dataset = config, Mixture(data)

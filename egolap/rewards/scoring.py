@@ -43,7 +43,7 @@ class Scorer:
         parsed = [_parse(group) for group in groups]
         # Every arm of every completion goes through one vectorised call.
         motions = np.concatenate([group.motions.reshape(-1, 7) for group in parsed])
-        targets = np.concatenate([np.tile(group.target, (len(group.texts), 1)) for group in parsed])
+        targets = np.concatenate([group.target[None].repeat(len(group.texts), 0).reshape(-1, 7) for group in parsed])
         terms = equations.cost_terms(np.nan_to_num(motions), targets, self._config)
         terms[np.isnan(motions[:, 0])] = np.nan
         ends = np.cumsum([len(group.texts) * len(group.target) for group in parsed])

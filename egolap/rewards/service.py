@@ -21,9 +21,8 @@ class RewardService:
 
     def _read(self, target: Target, samples: Samples) -> TextGroup:
         ends = samples.lengths - samples.finished  # without the EOS
-        texts = self._codec.decode([ids[:end] for ids, end in zip(samples.tokens.tolist(), ends.tolist(), strict=True)])
-        actions = [
-            self._codec.split(text, self._reasoning)[1] if finished else Invalid.UNFINISHED
-            for text, finished in zip(texts, samples.finished.tolist(), strict=True)
-        ]
-        return TextGroup(target=target, texts=[text.strip() for text in texts], actions=actions)
+        texts = self._codec.decode([ids[:end].tolist() for ids, end in zip(samples.tokens, ends.tolist(), strict=True)])
+        actions = [self._codec.split(text, True)[1] for text in texts] if self._reasoning else texts.copy()
+        for index in (~samples.finished).nonzero()[0]:
+            actions[index] = Invalid.UNFINISHED
+        return TextGroup(target=target, texts=list(map(str.strip, texts)), actions=actions)
