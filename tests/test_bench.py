@@ -16,3 +16,10 @@ def test_bench_small_is_the_stated_workload():
     assert (result["prompt_tokens"], result["completion_tokens"], result["distinct_completions"]) == (62, 48, 4)
     phases = sum(result[f"{phase}_seconds"] for phase in ("wait", "reward", "learn"))
     assert phases <= result["seconds_per_update"] == pytest.approx(result["seconds_per_observation"])
+
+
+@pytest.mark.long
+def test_bfloat16_is_checked_against_float32():
+    job = ["bench", "one-camera", "--observations", 1, "--updates", 1, "sampling.group_size=2", "precision=bfloat16"]
+    result = here(*job, "learner.attention=fused")
+    assert 0 < result["bfloat16_gap_plain"] < 0.02 and 0 < result["bfloat16_gap_fused"] < 0.02

@@ -178,3 +178,9 @@ def test_default_sizes_are_paligemmas():
     assert weights.count(scope(layout, "vision")) == 414_803_696
     assert weights.count(scope(layout, "trunk")) == 2_508_531_712
     assert weights.count({k: v for k, v in scope(layout, "expert").items() if "norm" in k}) == 116_505_600
+
+
+def test_ragged_completions_leave_few_gaps():
+    rng = np.random.default_rng(0)
+    packed = tree.pack([7], rng.integers(3, 8000, (1, 256, 96)), rng.integers(1, 97, (1, 256)), 384)
+    assert (packed.chunks.ends[0, : packed.used[0]] > 0).mean() > 0.88

@@ -60,7 +60,7 @@ def pack(
             fed[b, chunk, row, slots], depths[b, chunk, row, slots] = path, np.arange(len(path))
             ends[b, chunk, row, slots] = slots[-1] + 1  # later paths through a node end later
             nodes[b, chunk, g, : lengths[b, g]] = row * width + slots[len(marker) - 1 :]
-            used[b] = chunk + 1
+            used[b] = max(used[b], chunk + 1)
     return Tree(Chunk(fed, depths, ends, nodes), used, tokens)
 
 
@@ -75,15 +75,17 @@ def _place(
 ) -> Iterator[tuple[int, int, list[int], np.ndarray]]:
     """For each completion: its index, its row, the tokens fed for it, and their slots in the row."""
     paths = sorted(([*marker, *tokens[g][: length - 1]], g) for g, length in enumerate(lengths) if length)
-    row = used = 0
+    row, used = 0, [0]
     previous: list[int] = []
     slots: list[int] = []
     for path, g in paths:
         shared = next((i for i, (a, b) in enumerate(zip(previous, path, strict=False)) if a != b), len(previous))
-        if used + len(path) - shared > width or (used and not merge):
-            row, used, shared = row + 1, 0, 0
-        slots = slots[:shared] + list(range(used, used + len(path) - shared))
-        previous, used = path, used + len(path) - shared
+        if used[row] + len(path) - shared > width or (used[row] and not merge):
+            # The first row with room, so that ragged lengths leave few gaps.
+            row, shared = next((r for r, n in enumerate(used) if merge and n + len(path) <= width), len(used)), 0
+            used += [0] * (row == len(used))
+        slots = slots[:shared] + list(range(used[row], used[row] + len(path) - shared))
+        previous, used[row] = path, used[row] + len(path) - shared
         yield g, row, path, np.array(slots)
 
 
