@@ -174,6 +174,7 @@ def test_a_gated_model_says_how_to_get_access(tmp_path, local_server):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_pretraining_starts_from_paligemma_and_adapters_export_merged(released, sft, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (tmp_path / "job.toml").write_text("precision = 'float32'\nvalidation.every = 0\nsteps = 1\n")

@@ -85,6 +85,7 @@ def test_a_frozen_actor_costs_at_most_one_deadline(job, unbroken, tmp_path, acto
     wait_for(lambda: not alive(frozen), seconds=10)
 
 
+@pytest.mark.slow
 def test_with_no_room_for_an_actor_the_job_ends_with_a_message(job):
     result = egolap(*job, "sampler.resources.unicorn=1", "cluster.start_seconds=20", "cluster.restarts=0", status=1)
     assert "no actor is able to work" in result.stderr and "unicorn" in result.stderr

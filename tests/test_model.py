@@ -86,6 +86,7 @@ def test_cached_decoding_and_the_tree_agree_with_transformers(network, temperatu
 def test_merging_rows_changes_no_completion():
     """Few distinct numbers make twins that part later. Rows grow from one to over half the group, and then finish."""
     uniforms = np.random.default_rng(4).choice(np.float32([0.004, 0.2, 0.4, 0.6, 0.8, 0.95]), (2, 64, 12))
+    uniforms[:, :, 1] = np.where(uniforms[:, :, 1] < 0.5, 0.3, 0.8)
     merged, apart = (
         jax.jit(functools.partial(generate, MODEL, MARKER, merge=merge))(WEIGHTS, VIEWS, uniforms)[1]
         for merge in (True, False)

@@ -45,6 +45,7 @@ def gradient_average(run, step):
     return {name: value for name, value in moments.items() if ".k.bias" not in name}  # zero, apart from rounding
 
 
+@pytest.mark.slow
 def test_eight_devices_then_two_hosts_give_the_one_device_gradients(grpo, unbroken, tmp_path):
     egolap(
         *grpo,

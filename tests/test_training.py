@@ -192,6 +192,7 @@ def test_a_delta_on_the_wrong_weights_is_caught():
         sync.decode(sync.encode(sync.Version(1, zeros.tensors), zeros), ones)
 
 
+@pytest.mark.slow
 def test_reuse_changes_no_bit_and_nothing_compiles_after_the_first_step(sft, tmp_path, monkeypatch):
     """The set has under 160 windows, so the second step's are all repeats."""
     job = ["grpo", "smoke", "--init", sft, "--data", sft / "data", "fleet.actors=0", "observations=160", "steps=3"]
