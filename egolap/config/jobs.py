@@ -156,6 +156,8 @@ class PretrainConfig(JobConfig):
     """λ of Eq. 2."""
     flow_weight: NonNegativeFloat = 1.0
     """0 leaves the expert out, and untrained."""
+    insulation: bool = True
+    """Keep the flow loss's gradient out of the trunk and the vision encoder."""
     reasoning_context: Share = 0.5
     """Chance that a sample's rationale is in its target (Eq. 7)."""
     reasoning_loss: Share = 0.5

@@ -1,4 +1,4 @@
-"""The flow-matching action expert. It reads the prefix, never the text, and sends no gradient into the trunk."""
+"""The flow-matching action expert. It reads the prefix, and never the text."""
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ def velocity(
     config: ModelConfig, weights: Weights, prefix: Prefix, noisy: Chunk, time: Float[Array, " B"], remat: bool = False
 ) -> Chunk:
     """v_φ of Eq. 6."""
-    weights, prefix = scope(weights, "expert"), jax.lax.stop_gradient(prefix)
+    weights = scope(weights, "expert")
     dtype = weights["in.kernel"].dtype
     condition = _time_features(time, config.expert.width).astype(dtype)[:, None, None]
     condition = jax.nn.swish(linear(weights, "time_out", jax.nn.swish(linear(weights, "time_in", condition))))

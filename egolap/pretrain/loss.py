@@ -34,6 +34,7 @@ def sample_losses(
     text = -jnp.mean(head.logprobs(weights, states[:, 0], nodes, batch.labels), axis=1, where=batch.supervised)
     if not config.flow_weight:
         return text, jnp.zeros_like(text)
+    prefix = jax.lax.stop_gradient(prefix) if config.insulation else prefix
     return text, expert.flow_loss(model, weights, prefix, batch.actions, batch.noise, batch.time, remat)
 
 

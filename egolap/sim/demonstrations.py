@@ -14,10 +14,11 @@ from egolap.errors import UserError
 from egolap.language import frames
 from egolap.sim import demonstrator, tasks
 from egolap.sim.scene import FPS
-from egolap.sim.tabletop import IMAGE_SIZE, Tabletop
+from egolap.sim.tabletop import IMAGE_SIZE, Tabletop, as_state
 
 MAX_EPISODES = 1_000_000  # layouts from this seed on are kept for evaluation
-TREMOR_M, STUMBLE_M = 0.0007, 0.02  # σ of the noise in each step
+TREMOR_M, DRIFT_M = 0.0007, 0.008  # σ of the noise in each step
+CLEAN_EPISODES = 3  # the first begin at home, so that even the smallest set shows whole tasks
 
 
 def simulate(
@@ -39,20 +40,39 @@ def simulate(
 
 
 def begin(world: Tabletop, index: int) -> dict[str, Any]:
-    """Half of the episodes open after some clumsy steps that are not recorded, and so show how to recover."""
+    """Most episodes open after some mistakes that are not recorded, and so show how to recover.
+
+    They also keep a policy from guessing where a thing is from where the arm is, and never learning to look.
+    """
     rng, world.looking = np.random.default_rng([index, 1]), False
     world.reset(seed=index)
-    drift = np.zeros((2, 3))
-    for _ in range(rng.integers(3, world.task.steps // 3) if index > 2 and rng.random() < 0.5 else 0):
-        arms = demonstrator.act(world)[0].reshape(2, -1)
-        busy = np.abs(arms[:, :3] - world.arms[:, :3]).max(1, keepdims=True) > 1e-3
-        drift = 0.7 * drift + rng.normal(0, STUMBLE_M / 3, (2, 3)) * [1, 1, 0.6]
-        arms[:, :3] += drift * busy
-        arms[:, 9] *= rng.random() > 0.04 * (world.arms[:, 2] < 0.07)  # a grasp at nothing
-        if world.step(arms.ravel())[4]["progress"] > 0.85:
-            break
+    if index >= CLEAN_EPISODES and (luck := rng.random()) < 0.85:
+        (_stray if luck < 0.6 else _stumble)(world, rng)
     world.looking = True
     return world.observe()
+
+
+def _stray(world: Tabletop, rng: np.random.Generator) -> None:
+    """Each arm goes to a wrong spot on its side, and may close there."""
+    tools = world.arms
+    tools[:, :2] = rng.uniform([0.25, 0.13], [0.48, 0.32], (2, 2)) * [[1, 1], [1, -1]]
+    for _ in range(4):
+        world.step(as_state(tools))
+    clear = np.linalg.norm(tools[:, None, :2] - world.things[:, :2], axis=-1).min(1) > 0.09
+    tools[:, 2], tools[:, 4] = rng.uniform(np.where(clear, 0.03, 0.07), 0.2), rng.random(2) > 0.1
+    for _ in range(3):
+        world.step(as_state(tools))
+
+
+def _stumble(world: Tabletop, rng: np.random.Generator) -> None:
+    """Part of the task, with a drifting hand."""
+    drift = np.zeros((2, 3))
+    for _ in range(rng.integers(3, world.task.steps // 4)):
+        arms = demonstrator.act(world)[0].reshape(2, -1)
+        drift = 0.7 * drift + rng.normal(0, DRIFT_M, (2, 3)) * [1, 1, 0.6]
+        arms[:, :3] += drift * (np.abs(arms[:, :3] - world.arms[:, :3]).max(1, keepdims=True) > 1e-3)
+        if world.step(arms.ravel())[4]["progress"] > 0.85:
+            return
 
 
 def demonstrate(world: Tabletop, index: int) -> tuple[Episode, bool]:
