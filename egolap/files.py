@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
 from etils import epath
 
 from egolap.errors import UserError
@@ -20,6 +22,12 @@ def path(location: PathLike) -> epath.Path:
 
 def is_local(location: PathLike) -> bool:
     return "://" not in os.fspath(location)
+
+
+def local(location: PathLike) -> Path:
+    if not is_local(location):
+        raise UserError(f"{location} must be on a local or mounted file system; copy the result afterwards")
+    return Path(location).expanduser().absolute()
 
 
 def write_atomic(file: epath.Path, content: bytes) -> None:
@@ -41,14 +49,25 @@ def check_free(out: Path) -> None:
 @contextlib.contextmanager
 def new_folder(out: PathLike) -> Iterator[Path]:
     """A folder that moves to `out` only once it is whole."""
-    if not is_local(out):
-        raise UserError(f"{out} must be on a local or mounted file system; copy the result afterwards")
-    check_free(out := Path(out).expanduser().absolute())
+    check_free(out := local(out))
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
         (folder := Path(scratch, "new")).mkdir()
         yield folder
         folder.rename(out)
+
+
+@contextlib.contextmanager
+def work_folder(out: Path) -> Iterator[Path]:
+    """Where `out` is made. It outlasts a failure, so that the work can resume."""
+    check_free(out)
+    (work := out.with_name(f".{out.name}.partial")).mkdir(parents=True, exist_ok=True)
+    try:
+        with filelock.FileLock(work / "lock", timeout=0):
+            yield work
+            shutil.rmtree(work)
+    except filelock.Timeout:
+        raise UserError(f"another job is preparing {out}; wait for it") from None
 
 
 def flush(*locations: PathLike) -> None:

@@ -18,10 +18,11 @@ from egolap.checkpoints import manifest, store
 from egolap.config.jobs import PretrainConfig, RewardConfig
 from egolap.data.mixture import Mixture
 from egolap.errors import JobError, UserError
-from egolap.pretrain.examples import make_examples
+from egolap.pretrain.examples import make_examples, measure
 from egolap.rewards.lines import Line, score_lines
 from egolap.rollouts import WeightUpdate
 from egolap.runs.records import read_rollouts
+from egolap.targets.target import make_target
 from egolap.training import sync
 
 
@@ -39,17 +40,11 @@ def test_pretraining_learns_text_and_actions(sft):
 
 def test_dropouts_have_the_papers_rates(sft):
     dataset, count = Mixture(sft / "data"), 2000
-    encoder = manifest.find(sft).card.encoder(dataset)
+    config, card = PretrainConfig(), manifest.find(sft).card
+    target = make_target(config.target, encoder := card.encoder(dataset), "")
+    sizes = measure(config, card, dataset, target)._replace(image=8)
     generators = [np.random.default_rng(index) for index in range(count)]
-    batch = make_examples(
-        PretrainConfig(),
-        encoder,
-        dataset.cameras,
-        encoder.room(dataset.train),
-        8,
-        [dataset.train[0]] * count,
-        generators,
-    )
+    batch = make_examples(config, encoder, target, sizes, [dataset.train[0]] * count, generators)
     reasons, supervised = batch.text[:, 0] == encoder.codec.marker("reasoning")[0], batch.supervised[:, 0]
     np.testing.assert_allclose([reasons.mean(), (reasons & supervised).mean()], [0.5, 0.25], atol=0.03)
     np.testing.assert_allclose(batch.blank.mean(0), [0, 0.1, 0.1], atol=0.02)

@@ -1,11 +1,9 @@
-"""`egolap annotate`: a copy of a set, with model-labelled rationales on its training episodes."""
+"""`egolap annotate`: a copy of a set, with model-labelled reasoning on its training episodes."""
 
 import bisect
 import collections
 import contextlib
-import json
 import sqlite3
-import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -13,55 +11,21 @@ from typing import Any
 
 import filelock
 import numpy as np
-import xxhash
 from tqdm import tqdm
 
 from egolap import files
 from egolap.annotation.anchors import anchors
-from egolap.annotation.annotator import INSTRUCTIONS, Annotator, AnnotatorConfig
+from egolap.annotation.annotator import Annotator, AnnotatorConfig
+from egolap.annotation.labels import Labels
+from egolap.annotation.questions import QUESTIONS, Question
 from egolap.config.model import Conventions
 from egolap.data import prepare, windows
-from egolap.data.dataset import Dataset, Window
+from egolap.data.dataset import GROUNDING, Dataset, Window
 from egolap.errors import JobError, UserError
 from egolap.language import grammar
 
 HISTORY = 3  # earlier commands in a request
 MAX_UNUSABLE = 20  # replies in a row; beyond that, the model cannot do the job and asking on only costs money
-
-
-class Labels:
-    """Replies that have been paid for, each stored as it arrives. They are keyed by all that went into the request."""
-
-    def __init__(self, file: Path, scope: str) -> None:
-        self._scope, self._lock = scope, threading.Lock()
-        self._store = sqlite3.connect(file, check_same_thread=False, isolation_level=None)
-        self._store.execute(
-            "CREATE TABLE IF NOT EXISTS labels "
-            "(scope, episode, frame, model, seen, rationale, PRIMARY KEY (scope, episode, frame))"
-        )
-
-    def add(self, window: Window, model: str, seen: str, rationale: str) -> None:
-        row = (self._scope, window.episode, window.frame, model, seen, rationale)
-        with self._lock:
-            self._store.execute("INSERT INTO labels VALUES (?, ?, ?, ?, ?, ?)", row)
-
-    def of(self, episode: int) -> dict[int, str]:
-        query = "SELECT frame, rationale FROM labels WHERE scope = ? AND episode = ? ORDER BY frame"
-        with self._lock:
-            return dict(self._store.execute(query, (self._scope, episode)))
-
-    def counts(self) -> dict[str, int]:
-        query = "SELECT total(rationale != ''), total(rationale = '') FROM labels WHERE scope = ?"
-        with self._lock:
-            labelled, unusable = self._store.execute(query, (self._scope,)).fetchone()
-        return {"labelled": int(labelled), "unusable": int(unusable)}
-
-    def forget_unusable(self) -> None:
-        with self._lock:
-            self._store.execute("DELETE FROM labels WHERE scope = ? AND rationale = ''", (self._scope,))
-
-    def close(self) -> None:
-        self._store.close()
 
 
 def annotate(source: files.PathLike, out: files.PathLike, config: AnnotatorConfig) -> dict[str, Any]:
@@ -70,35 +34,46 @@ def annotate(source: files.PathLike, out: files.PathLike, config: AnnotatorConfi
     files.check_free(out)
     out.parent.mkdir(parents=True, exist_ok=True)
     file = out.with_name(f"{out.name}.labels.sqlite")
-    scope = xxhash.xxh3_64_hexdigest(
-        json.dumps([dataset.digest, config.model, config.stride_seconds, INSTRUCTIONS]).encode()
+    questions, request = (
+        {name: QUESTIONS[name] for name in config.labels},
+        [dataset.digest, config.model, config.stride_seconds],
     )
+    columns, counts, credit = dict[str, Labels](), collections.Counter[str](), f"model-labelled by {config.model}"
+    credits: dict[str, Any] = {"rationale_source": credit} if "rationale" in questions else {}
+    if "grounding" in questions:
+        credits["notes"] = [*dataset.info.notes, f"subtasks and boxes are {credit}"]
+
+    def texts(episode: int, frames: list[int]) -> dict[str, list[str]]:
+        return {name: _spread(labels.of(episode, name), frames) for name, labels in columns.items()}
+
     try:
-        with filelock.FileLock(f"{file}.lock", timeout=0), contextlib.closing(Labels(file, scope)) as labels:
-            counts = _label(dataset, config, annotator, labels)
-            credit = f"model-labelled by {config.model}"
-            prepare.relabel(
-                dataset, out, lambda episode, frames: {"rationale": _spread(labels.of(episode), frames)}, credit
-            )
+        with filelock.FileLock(f"{file}.lock", timeout=0), contextlib.ExitStack() as stack:
+            for question in questions.values():
+                labels = stack.enter_context(contextlib.closing(Labels(file, question, request)))
+                counts.update(_label(dataset, config, annotator, question, labels))
+                columns |= {name: labels for name in question.fields if name in ("rationale", *GROUNDING)}
+            prepare.relabel(dataset, out, texts, credits)
     except filelock.Timeout:
         raise UserError(f"another job is annotating into {out}; wait for it") from None
     except sqlite3.Error as error:
         raise JobError(f"{file}: {error}") from error
-    return {"set": str(out), "labels": str(file), "model": config.model} | counts
+    return {"set": str(out), "labels": str(file), "model": config.model} | dict(counts)
 
 
-def _label(dataset: Dataset, config: AnnotatorConfig, annotator: Annotator, labels: Labels) -> dict[str, int]:
+def _label(
+    dataset: Dataset, config: AnnotatorConfig, annotator: Annotator, question: Question, labels: Labels
+) -> dict[str, int]:
     """An anchor without a usable reply is stored as blank, so that it is not paid for again."""
 
     def ask(window: Window, command: str, history: list[str]) -> bool:
-        reply = annotator.explain(window, command, history)
-        labels.add(window, config.model, *((reply.seen, reply.rationale) if reply else ("", "")))
+        reply = annotator.label(question, window, command, history)
+        labels.add(window, config.model, reply or ("", ""))
         return reply is not None
 
     waiting: collections.deque[Future[bool]] = collections.deque()
     pool, unusable = ThreadPoolExecutor(config.concurrency), 0
     try:
-        for request in _requests(dataset, config, labels):
+        for request in _requests(dataset, config, question, labels):
             waiting.append(pool.submit(ask, *request))
             if len(waiting) > config.concurrency:
                 unusable = 0 if waiting.popleft().result() else unusable + 1
@@ -116,18 +91,20 @@ def _label(dataset: Dataset, config: AnnotatorConfig, annotator: Annotator, labe
     return labels.counts()
 
 
-def _requests(dataset: Dataset, config: AnnotatorConfig, labels: Labels) -> Iterator[tuple[Window, str, list[str]]]:
+def _requests(
+    dataset: Dataset, config: AnnotatorConfig, question: Question, labels: Labels
+) -> Iterator[tuple[Window, str, list[str]]]:
     stride = max(1, round(config.stride_seconds * dataset.info.fps))
     for episode in tqdm(dataset.train.episodes(), "episodes", len(dataset.train.indices), disable=None):
-        done, history = labels.of(episode[0].episode), list[str]()
+        done, history = labels.of(episode[0].episode, question.fields[1]), list[str]()
         for frame in anchors(np.stack([window.state for window in episode]), stride):
             window = episode[frame]
             history.append(grammar.write(windows.net_motion(window.actions), window.grippers, Conventions()))
-            if window.frame not in done:
+            if window.frame not in done and (len(history) - 1) % question.every == 0:
                 yield window, history[-1], history[-1 - HISTORY : -1]
 
 
 def _spread(by_anchor: dict[int, str], frames: list[int]) -> list[str]:
-    """A frame has the rationale of the anchor that began its segment."""
+    """A frame has the label of the anchor that began its segment."""
     starts, texts = list(by_anchor), ["", *by_anchor.values()]
     return [texts[bisect.bisect_right(starts, frame)] for frame in frames]

@@ -1,26 +1,19 @@
-"""One rationale from an OpenAI-compatible vision endpoint."""
+"""One label from an OpenAI-compatible vision endpoint."""
 
 import os
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import openai
 import pydantic
 
-from egolap.config.base import Settings
+from egolap.annotation.questions import Question
+from egolap.config.base import COMMAS, Settings
 from egolap.data.dataset import Window
 from egolap.data.images import data_url
 from egolap.errors import JobError, UserError
 
 ATTEMPTS = 3  # for a reply that is not the JSON asked for; the client library retries failures of transport itself
-INSTRUCTIONS = """\
-You explain single motions of a robot, for training another robot.
-The images show the scene NOW, before the commanded motion has begun. The command is what happens in the NEXT second.
-Reply with JSON that has two strings:
-"seen": only what the images show now: where the gripper is relative to the objects, and any contact.
-"rationale": one or two sentences on why the command suits that state: name the gripper-object relation, the contact \
-or affordance, and the immediate physical effect that the motion will have.
-Never describe a commanded grasp, release or contact as already done. Do not repeat the command's numbers."""
 
 
 class AnnotatorConfig(Settings):
@@ -32,20 +25,9 @@ class AnnotatorConfig(Settings):
     retries: pydantic.NonNegativeInt = 6
     seconds: pydantic.PositiveFloat = 120
     max_tokens: pydantic.PositiveInt = 2048
+    labels: Annotated[list[Literal["rationale", "grounding"]], pydantic.Field(min_length=1), COMMAS] = ["rationale"]
+    """`grounding` is the subtask and the objects' boxes, for the ECoT composite."""
     stride_seconds: pydantic.PositiveFloat = 1.0
-
-
-class Reply(pydantic.BaseModel, str_strip_whitespace=True):
-    seen: str
-    rationale: Annotated[str, pydantic.Field(min_length=1)]
-
-
-SCHEMA = {
-    "type": "object",
-    "properties": {name: {"type": "string"} for name in Reply.model_fields},
-    "required": list(Reply.model_fields),
-    "additionalProperties": False,
-}
 
 
 class Annotator:
@@ -59,27 +41,27 @@ class Annotator:
             base_url=config.base_url, api_key=self._key, max_retries=config.retries, timeout=config.seconds
         )
 
-    def explain(self, window: Window, command: str, history: Sequence[str]) -> Reply | None:
-        """None if the model gives no usable reply."""
+    def label(self, question: Question, window: Window, command: str, history: Sequence[str]) -> tuple[str, str] | None:
+        """A text for each of the question's fields, or None if the model gives no usable reply."""
         earlier = " | ".join(history) or "none"
         text = f"Task: {window.instruction}\nEarlier commands, oldest first: {earlier}\nCommand: {command}"
-        urls = map(data_url, window.images)
+        urls = map(data_url, window.images[: question.cameras])
         content = [*({"type": "image_url", "image_url": {"url": url}} for url in urls), {"type": "text", "text": text}]
         for attempt in range(ATTEMPTS):
             try:
-                return Reply.model_validate_json(self._ask(content, temperature=0.5 * attempt))
+                return question.reply.model_validate_json(self._ask(question, content, 0.5 * attempt)).texts(window)
             except pydantic.ValidationError:
                 continue
         return None
 
-    def _ask(self, content: Any, temperature: float) -> str:
+    def _ask(self, question: Question, content: Any, temperature: float) -> str:
         try:
             completion = self._client.chat.completions.create(
                 model=self._config.model,
-                messages=[{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": content}],
+                messages=[{"role": "system", "content": question.instructions}, {"role": "user", "content": content}],
                 response_format={
                     "type": "json_schema",
-                    "json_schema": {"name": "reply", "strict": True, "schema": SCHEMA},
+                    "json_schema": {"name": "reply", "strict": True, "schema": question.schema},
                 },
                 temperature=temperature,
                 max_tokens=self._config.max_tokens,

@@ -8,8 +8,10 @@ from egolap import plan
 from egolap.bench import timing, workloads
 from egolap.config.jobs import PretrainConfig
 from egolap.orchestrator.pretraining import pretrain
+from egolap.pretrain import examples
 from egolap.pretrain.trainer import UNCHANGED
 from egolap.runs.folder import RunFolder
+from egolap.targets.target import make_target
 
 SETTINGS = {
     "batch_size": 8, "microbatches": 8, "precision": "float32", "flow_weight": 0, "reasoning_context": 1,
@@ -24,15 +26,18 @@ def measure(steps: int, overrides: Iterable[str]) -> dict[str, Any]:
     )
     with timing.scratch() as scratch:
         data = workloads.make_set(workload, 64, scratch / "set")
-        room = workloads.make_checkpoint(workload, data, scratch / "start").encoder(data).room(data.train)
+        card = workloads.make_checkpoint(workload, data, scratch / "start")
+        encoder = card.encoder(data)
+        text = examples.measure(config, card, data, make_target(config.target, encoder, "")).text
+        prompt = encoder.room(data.train).prompt_needed
         pretrain(config.model_copy(update={"data": str(data.location)}), scratch / "run", scratch / "start")
         seconds = statistics.median(row["seconds"] for row in RunFolder(scratch / "run").rows()[1:])
-    shape = plan.Shape(workload.cameras, room.prompt_needed, room.target - 1)
+    shape = plan.Shape(workload.cameras, prompt, text)
     flops = 3 * (plan.vision_flops(workload.model, shape) + plan.trunk_flops(workload.model, shape))
     return {
         "seconds_per_step": seconds,
         "batch_size": config.batch_size,
-        "text_tokens": room.target - 1,
+        "text_tokens": text,
         "peak_rss_mib": timing.peak_mib(),
         "gflops": config.batch_size * flops / seconds / 1e9,
         "matmul_gflops": timing.matmul_gflops(config.precision),

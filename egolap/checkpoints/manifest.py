@@ -14,6 +14,7 @@ from etils import epath
 from egolap import files
 from egolap.config.base import Settings
 from egolap.config.model import Conventions, ModelConfig
+from egolap.config.target import Actions
 from egolap.data import embodiments
 from egolap.data.embodiments import Embodiment
 from egolap.data.loader import Encoder
@@ -38,11 +39,17 @@ class Card(Settings):
     conventions: Conventions
     embodiments: dict[str, Embodiment]
     tokenizer: str = pydantic.Field(repr=False)
+    actions: Actions = "language"
+
+    @property
+    def pretrained(self) -> bool:
+        """Whether it has been trained on this project's prompt."""
+        return bool(self.embodiments) and self.conventions.prompt == "lap"
 
     @property
     def speaks(self) -> bool:
         """Whether it has been trained on language actions."""
-        return bool(self.embodiments) and self.conventions.prompt == "lap"
+        return self.pretrained and self.actions == "language"
 
     def encoder(self, data: Mixture) -> Encoder:
         known = embodiments.categories(self.embodiments)

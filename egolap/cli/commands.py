@@ -2,7 +2,7 @@
 
 import typer
 
-from egolap.cli import data, results, training, weights
+from egolap.cli import data, experiments, results, training, weights
 
 app = typer.Typer(
     help="GRPO post-training for vision-language-action models.",
@@ -11,5 +11,5 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (training, data, results, weights):
+for group in (training, data, results, experiments, weights):
     app.add_typer(group.app)

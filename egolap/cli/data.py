@@ -83,7 +83,7 @@ def annotate(
     key_variable: Annotated[str, Option(help="The environment variable that holds the API key.")] = "",
     as_json: Json = False,
 ) -> None:
-    """Have a vision-language model write motion-level rationales."""
+    """Have a vision-language model write motion-level rationales, or subtasks and boxes."""
     from egolap.config.loading import override
 
     if not find_spec("openai"):

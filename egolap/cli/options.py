@@ -1,5 +1,6 @@
 """Arguments that several commands take."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,3 +26,9 @@ def job_settings(schema: Any, config: str, overrides: list[str] | None, data: st
 
     settings = load(schema, config, overrides or ())
     return settings.model_copy(update={"data": data}) if data else settings
+
+
+def sim_settings(overrides: Iterable[str]) -> Any:
+    from egolap.config import closed_loop, loading
+
+    return closed_loop.SimConfig.parse(loading.override({}, overrides), "--sim")

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from egolap.cli.options import Data, HeldOut, Json, Overrides, Run
-from egolap.cli.output import show, show_comparison, show_success
+from egolap.cli.options import Data, Json, Overrides, Run, sim_settings
+from egolap.cli.output import show, show_success
 from egolap.errors import UserError
 
 app = typer.Typer()
@@ -48,9 +48,7 @@ def evaluate(
 ) -> None:
     """Cost, invalid rate and flow loss on held-out episodes; or success in simulation."""
     if sim:
-        from egolap.config import closed_loop, loading
-
-        config = closed_loop.SimConfig.parse(loading.override({}, overrides or ()), "--sim")
+        config = sim_settings(overrides or ())
         from egolap.orchestrator.closed_loop import evaluate
 
         return show_success(evaluate(run, config, against, address), as_json)
@@ -79,17 +77,3 @@ def report(
     from egolap.report.run import report
 
     show(report(run, out), as_json)
-
-
-@app.command()
-def compare(
-    runs: Annotated[list[str], Argument(help="Run folders. The first is the baseline.")],
-    out: Annotated[str, Option(help="The page to write.")] = "comparison.html",
-    data: Data = None,
-    observations: HeldOut = 2048,
-    as_json: Json = False,
-) -> None:
-    """Group runs into arms, and give paired differences on held-out episodes."""
-    from egolap import comparison
-
-    show_comparison(comparison.compare(runs, out, data, observations), as_json)

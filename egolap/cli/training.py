@@ -6,9 +6,8 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from egolap.cli.options import Config, Data, Fork, HeldOut, Init, Json, Out, Overrides, job_settings
-from egolap.cli.output import show, show_comparison
-from egolap.errors import UserError
+from egolap.cli.options import Config, Data, Fork, Init, Json, Out, Overrides, job_settings
+from egolap.cli.output import show
 
 app = typer.Typer()
 
@@ -59,34 +58,6 @@ def grpo(
     from egolap.orchestrator import grpo
 
     show(grpo.grpo(settings, out, init, fork), as_json)
-
-
-@app.command()
-def study(
-    config: Config,
-    out: Out,
-    overrides: Annotated[list[str] | None, Argument(help="Settings, as pretrain.KEY=VALUE or grpo.KEY=VALUE.")] = None,
-    data: Data = None,
-    seeds: Annotated[int, Option(min=1, help="How many seeds, counted up from the config's.")] = 3,
-    observations: HeldOut = 2048,
-    as_json: Json = False,
-) -> None:
-    """Compare reasoning-sampled RL, action-only RL and more supervised training."""
-    from egolap.config.jobs import GrpoConfig, PretrainConfig
-
-    chosen: dict[str, list[str]] = {"pretrain": [], "grpo": []}
-    for text in overrides or ():
-        command, _, setting = text.partition(".")
-        if command not in chosen:
-            raise UserError(f"'{text}' must begin with pretrain. or grpo., to say which job it changes")
-        chosen[command].append(setting)
-    supervised, rl = (
-        job_settings(schema, config, chosen[schema.COMMAND], data) for schema in (PretrainConfig, GrpoConfig)
-    )
-    from egolap import study
-
-    result = study.study(supervised, rl, out, range(supervised.seed, supervised.seed + seeds), observations)
-    show_comparison(result, as_json)
 
 
 @app.command()

@@ -3,11 +3,13 @@
 import difflib
 import typing
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import pydantic
 
 from egolap.errors import UserError
+
+COMMAS = pydantic.BeforeValidator(lambda x: x.split(",") if isinstance(x, str) else x)  # a list, typed as a,b
 
 
 class Settings(pydantic.BaseModel):
@@ -44,3 +46,9 @@ def flatten(table: dict[str, Any]) -> dict[str, Any]:
     for key, value in table.items():
         flat |= {f"{key}.{k}": v for k, v in flatten(value).items()} if isinstance(value, dict) else {key: value}
     return flat
+
+
+class Command(Settings):
+    """Settings that have a table of their own in a file."""
+
+    COMMAND: ClassVar[str]

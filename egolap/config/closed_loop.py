@@ -2,11 +2,11 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from egolap.config.base import Settings
+from egolap.config.base import COMMAS, Settings
 
-Names = Annotated[list[str], BeforeValidator(lambda x: x.split(",") if isinstance(x, str) else x)]
+Names = Annotated[list[str], COMMAS]
 
 
 class SimConfig(Settings):

@@ -4,9 +4,10 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from egolap.config.base import Settings
+from egolap.config.base import Command, Settings
 from egolap.config.closed_loop import PeriodicSimConfig
 from egolap.config.model import Conventions, ModelConfig
+from egolap.config.target import TargetConfig
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -104,10 +105,9 @@ class WandbConfig(Settings):
     """Steps between tables of completions."""
 
 
-class JobConfig(Settings):
+class JobConfig(Command):
     """What both training commands share."""
 
-    COMMAND: ClassVar[str]
     # Keys, or tables, that a resumed run may change: they alter when and where work is done, never what is computed.
     FREE: ClassVar[tuple[str, ...]] = (
         "steps", "data", "checkpoint", "validation", "cluster", "wandb", "learner.cpus", "learner.resources",
@@ -159,10 +159,11 @@ class PretrainConfig(JobConfig):
     insulation: bool = True
     """Keep the flow loss's gradient out of the trunk and the vision encoder."""
     reasoning_context: Share = 0.5
-    """Chance that a sample's rationale is in its target (Eq. 7)."""
+    """Chance that a sample's reasoning is in its target (Eq. 7)."""
     reasoning_loss: Share = 0.5
-    """Chance that a rationale in the target gets loss (Eq. 7)."""
+    """Chance that reasoning in the target gets loss (Eq. 7)."""
     ema_decay: Decay = 0.999
+    target: TargetConfig = TargetConfig()
     model: ModelConfig = ModelConfig()
     conventions: Conventions = Conventions()
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -173,6 +174,8 @@ class PretrainConfig(JobConfig):
         parts = self.microbatches * self.learner.mesh_size
         if self.batch_size % parts:
             raise ValueError(f"batch_size must be a multiple of microbatches × learner devices, which is {parts}")
+        if self.target.actions == "none" and self.insulation:
+            raise ValueError("with target.actions=none the trunk learns only from the flow loss; set insulation=false")
         return self
 
 

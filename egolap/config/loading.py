@@ -6,15 +6,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from egolap.config.jobs import GrpoConfig, JobConfig, PretrainConfig
+from egolap.config.base import Command
+from egolap.config.codecs import FastConfig, OatConfig
+from egolap.config.grid import GridConfig
+from egolap.config.jobs import GrpoConfig, PretrainConfig
 from egolap.errors import UserError
 from egolap.files import PathLike
 
 PRESETS = Path(__file__).parent / "presets"
-COMMANDS = (PretrainConfig.COMMAND, GrpoConfig.COMMAND)
+COMMANDS = [schema.COMMAND for schema in (PretrainConfig, GrpoConfig, FastConfig, OatConfig, GridConfig)]
 
 Table = dict[str, Any]
-Job = TypeVar("Job", bound=JobConfig)
+Job = TypeVar("Job", bound=Command)
 
 
 def load(schema: type[Job], source: PathLike, overrides: Iterable[str] = ()) -> Job:
@@ -66,11 +69,11 @@ def _parse_toml(text: str, source: str) -> Table:
 
 
 def _with_command(table: Table, file: Path, command: str) -> Table:
-    """A file's top-level keys, then its table for this command."""
+    """A file's top-level keys, which are for the training commands, then its table for this one."""
     sections = {name: table.pop(name, {}) for name in COMMANDS}
     if not isinstance(sections[command], dict):
         raise UserError(f"{file}: '{command}' must be a table, written [{command}]")
-    return _merge(table, sections[command])
+    return _merge(table if command in (PretrainConfig.COMMAND, GrpoConfig.COMMAND) else {}, sections[command])
 
 
 def _lineage(source: PathLike, presets: Path) -> list[tuple[Table, Path]]:

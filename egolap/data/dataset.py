@@ -27,6 +27,7 @@ FORMAT = 1
 INFO, INDEX, SKIPPED = "set.json", "episodes.parquet", "skipped.txt"
 CHECKED_FILES, CHECKED_BYTES = 10_000, 1 << 28  # before a job: the sizes of so many, and this much of their content
 OPEN_FILES = 512
+GROUNDING = ("subtask", "boxes", "trace")  # columns that an episode may lack
 CURE = "run `egolap data prepare` again"
 
 
@@ -57,6 +58,9 @@ class Window:
     actions: Float[np.ndarray, "steps action"]
     images: list[bytes]
     cameras: Sequence[str]  # that took them
+    subtask: str = ""
+    boxes: str = ""
+    trace: str = ""
 
     @property
     def grippers(self) -> list[bool | None]:
@@ -130,6 +134,7 @@ class Split:
             actions=columns["actions"][row].values.to_numpy().reshape(CHUNK_STEPS, -1),
             images=columns["images"][row].as_py(),
             cameras=columns["cameras"] or self._cameras,
+            **{name: columns[name][row].as_py() for name in GROUNDING if name in columns},
         )
 
 
@@ -155,6 +160,10 @@ class Dataset:
     @property
     def digest(self) -> str:
         return xxhash.xxh3_128_hexdigest(self.info.model_dump_json(exclude={"name", "counts", "notes"}).encode())
+
+    @property
+    def human(self) -> bool:
+        return self.info.category == "human" or self.info.frame == "head"
 
     def verify(self, share: float = 1.0) -> None:
         """Find missing and damaged files now, not hours into a job. The effort is bounded, whatever the set's size."""

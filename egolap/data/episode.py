@@ -1,5 +1,6 @@
 """The record that every source of recordings yields."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
@@ -20,6 +21,15 @@ class Poses(NamedTuple):
     rotations: Float[np.ndarray, "T *arms 3 3"]
 
 
+class Lens(NamedTuple):
+    """The base camera, as a pinhole. Each pair is in pixels, across and then down, from the image's corner."""
+
+    size: tuple[int, int]
+    focal: tuple[float, float]
+    centre: tuple[float, float]
+    pose: Poses  # for each frame, in the tools' fixed frame; columns: the view's forward, left and up
+
+
 @dataclass(frozen=True, kw_only=True)
 class Episode:
     """Measured tool poses in a fixed frame, at a steady rate. With two arms, the left comes first."""
@@ -32,6 +42,9 @@ class Episode:
     images: Mapping[Camera, Iterable[UInt8[np.ndarray, "height width 3"] | bytes]]  # RGB, or JPEG or PNG files
     instructions: Sequence[str]  # one for each frame
     rationales: Sequence[str] = ()  # none, or one for each frame; blank where a frame has none
+    subtasks: Sequence[str] = ()  # likewise
+    boxes: Sequence[str] = ()  # likewise, of the base camera's image, from `grounding.write_boxes`
+    lens: Lens | None = None  # with it, windows get traces
     head: Poses | None = None  # of a head camera, in the same fixed frame, with the same columns
     tracked: Bool[np.ndarray, "T A"] | None = None  # false where a hand is missing, and its pose means nothing
 
@@ -39,32 +52,32 @@ class Episode:
         if problem := self._shape_problem() or self._value_problem():
             raise UserError(f"episode {self.index} {problem}")
 
+    @property
+    def _poses(self) -> list[Poses]:
+        cameras = self.head, self.lens.pose if self.lens else None
+        return [Poses(self.positions_m, self.rotations), *filter(None, cameras)]
+
     def _shape_problem(self) -> str | None:
         frames, arms = len(self.positions_m), np.shape(self.grippers)[-1]
         if not 2 <= frames <= MAX_FRAMES:
             return f"has {frames} frame(s), and needs from 2 to {MAX_FRAMES}; remove or split it"
-        shapes = [np.shape(each) for each in (self.positions_m, self.rotations, self.grippers, *(self.head or ()))]
-        expected = [(frames, arms, 3), (frames, arms, 3, 3), (frames, arms), (frames, 3), (frames, 3, 3)]
+        shapes = [np.shape(each) for each in (self.grippers, *itertools.chain(*self._poses))]
+        expected = [(frames, arms), (frames, arms, 3), (frames, arms, 3, 3), *[(frames, 3), (frames, 3, 3)] * 2]
         if arms not in (1, 2) or shapes != expected[: len(shapes)]:
             return "needs positions [frames, arms, 3], rotations [frames, arms, 3, 3] and grippers [frames, arms]"
-        if (
-            isinstance(self.instructions, str)
-            or len(self.instructions) != frames
-            or len(self.rationales) not in (0, frames)
-        ):
-            return "needs one instruction, and at most one rationale, for each frame"
+        optional = {len(texts) for texts in (self.rationales, self.subtasks, self.boxes)}
+        if isinstance(self.instructions, str) or len(self.instructions) != frames or optional - {0, frames}:
+            return "needs one instruction, and at most one rationale, subtask and list of boxes, for each frame"
         if not set(self.images) <= set(CAMERAS):
             return f"may have only the cameras {', '.join(CAMERAS)}"
         return None
 
     def _value_problem(self) -> str | None:
-        if not all(
-            np.isfinite(each).all() for each in (self.positions_m, self.rotations, self.grippers, *(self.head or ()))
-        ):
+        if not all(np.isfinite(each).all() for each in (self.grippers, *itertools.chain(*self._poses))):
             return "has NaN or infinite poses; repair or remove it"
         if not 0 < self.fps <= 1000:
             return f"has {self.fps} frames a second; give a rate up to 1000"
-        for turns in (self.rotations, *(self.head or ())[1:]):
+        for _, turns in self._poses:
             if np.abs(turns @ turns.mT - np.eye(3)).max() > 0.05 or np.linalg.det(turns).min() < 0:
                 return "has rotations that are not rotation matrices; check their form"
         if self.grippers.min() < -0.1 or self.grippers.max() > 1.1:

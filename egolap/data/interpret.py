@@ -8,10 +8,24 @@ from jaxtyping import Bool, Float
 from scipy.spatial.transform import Rotation
 
 from egolap.data import hands
-from egolap.data.episode import Episode, Poses
+from egolap.data.episode import Episode, Lens, Poses
 from egolap.data.kinematics import Chain
 from egolap.data.sources.source import Recording
-from egolap.data.spec import METRES, ROTATION_SIZES, Arm, Body, Gripper, Hand, Instruction, Joints, Point, Spec, Turn
+from egolap.data.spec import (
+    METRES,
+    ROTATION_SIZES,
+    Arm,
+    Body,
+    Gripper,
+    Hand,
+    Head,
+    Instruction,
+    Joints,
+    Pinhole,
+    Point,
+    Spec,
+    Turn,
+)
 from egolap.errors import UserError
 from egolap.language import frames
 
@@ -50,6 +64,7 @@ class Interpreter:
             instructions=[wordings[text] for text in recording.instructions],
             head=_pose(recording, spec.head) if spec.head else None,
             tracked=tracked,
+            lens=_lens(recording, spec.lens, spec.head) if spec.lens else None,
         )
 
     def angles(self, recording: Recording, joints: Joints) -> Table:
@@ -129,6 +144,15 @@ def _pose(recording: Recording, body: Body) -> Poses:
     values = numbers(recording, turn.column, turn.start, ROTATION_SIZES[turn.form])
     values = _radians(values, turn) if turn.form in ("euler", "rotvec") else values
     return Poses(_point(recording, body.position), rotations(values, turn.form) @ body.tool_axes)
+
+
+def _lens(recording: Recording, lens: Pinhole, head: Head | None) -> Lens:
+    if lens.fixed:
+        values = np.tile(lens.fixed, (recording.frames, 1))
+        pose = Poses(values[:, :3], rotations(values[:, 3:], "euler") @ Body(forward="z", down="y").tool_axes)
+    else:
+        pose = _pose(recording, next(filter(None, [lens.pose, head])))
+    return Lens(lens.size, lens.focal, lens.centre, pose)
 
 
 def _opening(recording: Recording, gripper: Gripper) -> Float[np.ndarray, " T"]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int, UInt8
 
-from egolap.config.model import ExpertConfig
+from egolap.config.model import CHUNK_STEPS, ExpertConfig
 from egolap.data import images, windows
 from egolap.data.dataset import Window
 from egolap.data.embodiments import Embodiment
@@ -58,12 +58,17 @@ class Loader:
         return draws > self._shortest_epoch / 2
 
 
+def specimens(train: Joined) -> list[Window]:
+    """Some windows from every set."""
+    count = max(16, MEASURED_WINDOWS // len(train.splits))
+    return [split[position] for split in train.splits for position in split.spread(count)]
+
+
 class Room(NamedTuple):
     """The most tokens that a job's data usually needs."""
 
     prompt_needed: int
     action: int
-    target: int  # with its marker and rationale
 
     @property
     def prompt(self) -> int:
@@ -88,21 +93,19 @@ class Encoder:
         action = grammar.write(windows.net_motion(window.actions), window.grippers, self.codec.conventions)
         return Target(action=action, grippers=window.grippers)
 
-    def room(self, train: Joined, rationales: bool = True) -> Room:
-        """By windows from every set."""
+    def room(self, train: Joined) -> Room:
+        def lengths(window: Window) -> tuple[int, int]:
+            return len(self.observation(window).prompt), sum(self.codec.target(self.target(window).action)[1])
 
-        def lengths(window: Window) -> tuple[int, int, int]:
-            action = self.target(window).action
-            whole, _ = self.codec.target(action, window.rationale if rationales else "")
-            return len(self.observation(window).prompt), sum(self.codec.target(action)[1]), len(whole)
+        return Room(*np.max(list(map(lengths, specimens(train))), axis=0).tolist())
 
-        count = max(16, MEASURED_WINDOWS // len(train.splits))
-        return Room(*np.max([lengths(split[i]) for split in train.splits for i in split.spread(count)], 0).tolist())
+    def chunk(self, window: Window, steps: int = CHUNK_STEPS) -> Float[np.ndarray, "steps action"]:
+        return self._robots[window.dataset].statistics.actions.normalise(windows.resample(window.actions, steps))
 
     def actions(self, window: Window) -> Float[np.ndarray, "steps size"]:
         """A single arm takes the first seven columns, and the rest are zero."""
-        chunk, rows = np.zeros(self.expert.chunk, np.float32), windows.resample(window.actions, self.expert.steps)
-        chunk[:, : rows.shape[1]] = self._robots[window.dataset].statistics.actions.normalise(rows)
+        chunk = np.zeros(self.expert.chunk, np.float32)
+        chunk[:, : window.actions.shape[1]] = self.chunk(window, self.expert.steps)
         return chunk
 
 

@@ -9,7 +9,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import filelock
 import pyarrow as pa
 import pydantic
 import xxhash
@@ -77,7 +76,7 @@ def prepare(
     workers: Workers = on_this_machine,
 ) -> dataset.Dataset:
     """With `partial`, what is missing or unusable is counted and left out. Otherwise the first such thing stops it."""
-    files.check_free(out := Path(out).expanduser().absolute())
+    files.check_free(out := files.local(out))
     recording = open_source(source)
     found = survey(recording, spec, urdf)
     if found.problems and not partial:
@@ -87,7 +86,7 @@ def prepare(
         allow = list(dict.fromkeys([*spec.allow, *kinds]))
         raise UserError(f'{source}: {" ".join(texts)} Correct the spec, or if that is right add "allow={allow}"')
     indices = [index for index in recording.indices if index not in found.missing]
-    with _work_folder(out) as work:
+    with files.work_folder(out) as work:
         order = Order(
             source=str(recording.root), spec=found.spec, description=urdf and str(urdf.absolute()),
             cameras=found.cameras, folder=str(work / "set"), hold_out=_holds_out(indices, spec),
@@ -139,7 +138,10 @@ def write_set(
 
 
 def relabel(
-    source: dataset.Dataset, out: files.PathLike, texts: Callable[[int, list[int]], dict[str, list[str]]], credit: str
+    source: dataset.Dataset,
+    out: files.PathLike,
+    texts: Callable[[int, list[int]], dict[str, list[str]]],
+    credits: dict[str, Any],
 ) -> None:
     """A copy of a set. `texts` gets an episode's index and its windows' frames, and gives new columns of text."""
     with files.new_folder(out) as folder:
@@ -150,7 +152,7 @@ def relabel(
                 table = table.drop_columns([name] * (name in table.column_names))
                 table = table.append_column(name, pa.array(column, pa.string()))
             entry |= writing.store(folder, entry["episode"], table)
-        info = source.info.model_dump(exclude={"index_digest"}) | {"rationale_source": credit}
+        info = source.info.model_dump(exclude={"index_digest"}) | credits
         writing.write_info(folder, pa.Table.from_pylist(entries), **info)
 
 
@@ -176,18 +178,6 @@ def _in_threads(write: Callable[[int], Entry], indices: Sequence[int]) -> Iterat
         yield from (future.result() for future in waiting)
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-@contextlib.contextmanager
-def _work_folder(out: Path) -> Iterator[Path]:
-    """It stays until the set is whole."""
-    (work := out.with_name(f".{out.name}.partial")).mkdir(parents=True, exist_ok=True)
-    try:
-        with filelock.FileLock(work / "lock", timeout=0):
-            yield work
-            shutil.rmtree(work)
-    except filelock.Timeout:
-        raise UserError(f"another job is preparing {out}; wait for it") from None
 
 
 def _journal(work: Path, order: Order) -> Path:

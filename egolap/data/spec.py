@@ -111,6 +111,18 @@ class Head(Body):
     down: Direction = "y"
 
 
+class Pinhole(Settings):
+    """The base camera's calibration, for traces. Each pair is in pixels, across and then down."""
+
+    size: tuple[PositiveInt, PositiveInt]
+    focal: tuple[PositiveFloat, PositiveFloat]
+    centre: tuple[float, float]
+    pose: Head | None = None
+    """By default, the head's."""
+    fixed: tuple[float, float, float, float, float, float] | None = None
+    """In place of `pose`: x, y, z in metres, and extrinsic XYZ angles in radians, of its optical axes."""
+
+
 class Hand(Settings):
     """Five keypoints give the pose and the gripper. Publishers' own hand axes differ, and are sometimes wrong."""
 
@@ -160,6 +172,7 @@ class Spec(Layout):
     arms: Annotated[list[Arm], Field(max_length=2)] = []
     hands: Annotated[list[Hand], Field(max_length=2)] = []
     head: Head | None = None
+    lens: Pinhole | None = None
     instruction: Instruction = Instruction()
     allow: list[Doubt] = []
     """Implausible findings that are in fact right."""
@@ -170,6 +183,8 @@ class Spec(Layout):
             raise ValueError("give one or two arms, or else two hands, left first")
         if (self.hands or self.frame == "head") and not self.head:
             raise ValueError("hands, and the head frame, need the head's pose")
+        if self.lens and bool(self.lens.fixed) == bool(self.lens.pose or (self.head and not self.lens.fixed)):
+            raise ValueError("a lens needs one of `pose`, `fixed` and the head's pose")
         return self
 
 

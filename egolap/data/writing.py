@@ -14,7 +14,7 @@ import xxhash
 
 from egolap.config.base import Settings
 from egolap.config.model import CHUNK_STEPS
-from egolap.data import dataset, images, windows
+from egolap.data import dataset, images, traces, windows
 from egolap.data.episode import CAMERAS, Camera, Episode
 from egolap.data.spec import Layout
 from egolap.data.statistics import Range, Statistics
@@ -64,6 +64,10 @@ def write_episode(episode: Episode, layout: Layout, folder: Path, heldout: bool)
         "actions": _rows(chunks[rows]),
         "images": pa.array([[jpegs[t] for jpegs in pictures.values()] for t in rows], pa.list_(pa.large_binary())),
     }
+    seen_by = episode.lens if "base" in episode.images and "base" in pictures else None
+    grounded = episode.subtasks, episode.boxes, traces.traces(episode, seen_by) if seen_by else ()
+    for name, texts in zip(dataset.GROUNDING, grounded, strict=True):
+        columns |= {name: pa.array([texts[t] for t in rows], pa.string())} if len(texts) else {}
     stored = store(folder, episode.index, pa.table(columns, metadata={"cameras": " ".join(pictures)}))
     return Entry(
         episode=episode.index, split="heldout" if heldout else "train", arms=arms, fps=episode.fps,

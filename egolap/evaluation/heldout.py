@@ -1,17 +1,19 @@
 """Eq. 8 cost and flow loss on held-out episodes."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from jaxtyping import Int
 from tqdm import tqdm
 
 from egolap import files
 from egolap.actors.sampler import Sampler
 from egolap.checkpoints import manifest
 from egolap.config.jobs import GrpoConfig, RewardConfig, SamplingConfig
+from egolap.data.dataset import Window
 from egolap.data.loader import Encoder
 from egolap.data.mixture import Joined, Mixture
 from egolap.errors import UserError
@@ -55,6 +57,8 @@ def by_observation(results: Sequence[ProbeResult], scores: Sequence[Scores]) -> 
 
 def summarise(measures: Measures) -> dict[str, Any]:
     means: dict[str, Any] = {name: float(values.mean()) for name, values in measures.items() if name != "episode"}
+    if "invalid_rate" not in means:
+        return means
     valid = 1 - means["invalid_rate"]
     return means | {"valid_sampled_cost": means["valid_sampled_cost"] / valid if valid else None}
 
@@ -74,20 +78,42 @@ def evaluate(
 
 
 def measure_once(run: RunFolder, data: files.PathLike, observations: int) -> Measures:
-    """Kept in the run folder, under a name made of all that the result depends on."""
     checkpoint = manifest.find(run.path)
-    file = (
-        run.path
-        / "evaluations"
-        / f"{checkpoint.weights_digest[:16]}-{Mixture(data).digest[:16]}-{observations}.parquet"
-    )
+    return kept(run, checkpoint, data, observations, lambda: _measure(checkpoint, data, None, SAMPLES, observations))
+
+
+def kept(
+    run: RunFolder,
+    checkpoint: manifest.Checkpoint,
+    data: files.PathLike,
+    label: object,
+    measure: Callable[[], Measures],
+) -> Measures:
+    """In the run folder, under a name made of all that the result depends on."""
+    file = run.path / "evaluations" / f"{checkpoint.weights_digest[:16]}-{Mixture(data).digest[:16]}-{label}.parquet"
     if file.exists():
         table = read_step(file)
         return {name: table[name].to_numpy() for name in table.column_names}
-    measures = _measure(checkpoint, data, None, SAMPLES, observations)
+    measures = measure()
     with contextlib.suppress(OSError):  # someone else's run can still be compared
         write_table(file, pa.table(measures))
     return measures
+
+
+def data_of(checkpoint: manifest.Checkpoint, data: files.PathLike | None) -> Mixture:
+    """By default, its run's."""
+    home = RunFolder.holding(checkpoint.folder)
+    if not (data := data or (home.dataset(home.info().settings) if home else None)):
+        raise UserError(f"{checkpoint.folder} is not part of a run, so its data is unknown; pass --data DIR")
+    dataset = Mixture(data)
+    dataset.verify()
+    return dataset
+
+
+def episodes_of(dataset: Mixture, windows: Iterable[Window]) -> Int[np.ndarray, " N"]:
+    """A number for each episode, whichever set it is in."""
+    names = list(dataset.sets)
+    return np.array([window.episode * len(names) + names.index(window.dataset) for window in windows])
 
 
 def _measure(
@@ -99,13 +125,10 @@ def _measure(
 ) -> Measures:
     home = RunFolder.holding(checkpoint.folder)
     trained = home.info().settings if home else GrpoConfig()
-    if not (data := data or (home.dataset(trained) if home else None)):
-        raise UserError(f"{checkpoint.folder} is not part of a run, so its data is unknown; pass --data DIR")
-    dataset = Mixture(data)
-    dataset.verify()
+    dataset = data_of(checkpoint, data)
     encoder = checkpoint.card.encoder(dataset)
     if not (positions := dataset.heldout.spread(observations or len(dataset.heldout))):
-        raise UserError(f"{data} has no held-out second of motion; prepare it with a smaller holdout_every")
+        raise UserError(f"{dataset.location} has no held-out second of motion; prepare it with a smaller holdout_every")
     own = trained.sampling if isinstance(trained, GrpoConfig) else SamplingConfig()
     room = {key: max(getattr(own, key), getattr(SamplingConfig(), key)) for key in ("max_tokens", "reasoning_tokens")}
     sampling = SamplingConfig.parse({"mode": (mode := mode or own.mode), "batch": BATCH} | room, "--mode")
@@ -116,6 +139,7 @@ def _measure(
         probe, targets = make_probe(dataset.heldout, encoder, positions[first : first + BATCH], prompt_room, samples)
         results += (found := sampler.probe(probe))
         scores += service.score(targets, [result.samples for result in found])
-    windows, names = (dataset.heldout[position] for position in positions), list(dataset.sets)
-    episodes = np.array([window.episode * len(names) + names.index(window.dataset) for window in windows])
-    return by_observation(results, scores) | {"episode": episodes}
+    measures = by_observation(results, scores)
+    if checkpoint.card.actions != "language":  # there are no words to cost
+        measures = {"flow_loss": measures["flow_loss"]}
+    return measures | {"episode": episodes_of(dataset, (dataset.heldout[position] for position in positions))}

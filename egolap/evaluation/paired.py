@@ -15,7 +15,7 @@ LEVEL = 0.95
 class Difference:
     difference: float
     interval: tuple[float, float]
-    verdict: Literal["better", "worse", "within noise"]  # lower is better
+    verdict: Literal["better", "worse", "within noise"]
 
 
 def paired_difference(
@@ -23,6 +23,7 @@ def paired_difference(
     baseline: Float[np.ndarray, "others N"],
     episodes: Int[np.ndarray, " N"],
     same_seeds: bool,
+    higher_is_better: bool = False,
 ) -> Difference:
     """Mean of `arm` minus mean of `baseline`, resampling whole episodes (the same for both) and each arm's runs.
 
@@ -39,10 +40,10 @@ def paired_difference(
     # Linearised about the estimate, since widened weights can be negative and a ratio of them unstable.
     draws = difference + (by_episode * (sums - difference * sizes)).sum(1) / sizes.mean()
     low, high = np.quantile(draws, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]).tolist()
-    verdict: Literal["better", "worse", "within noise"] = (
-        "better" if high < 0 else "worse" if low > 0 else "within noise"
-    )
-    return Difference(difference=difference, interval=(low, high), verdict=verdict)
+    if low <= 0 <= high:
+        return Difference(difference=difference, interval=(low, high), verdict="within noise")
+    won = (low > 0) == higher_is_better
+    return Difference(difference=difference, interval=(low, high), verdict="better" if won else "worse")
 
 
 def _weights(rng: np.random.Generator, count: int) -> Float[np.ndarray, "resamples count"]:

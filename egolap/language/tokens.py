@@ -1,5 +1,6 @@
 """Text as token ids, and fitting a tokenizer for a model that is trained from scratch."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -7,11 +8,12 @@ import tokenizers
 
 from egolap.config.model import Conventions
 from egolap.errors import UserError
-from egolap.language import grammar, prompt
+from egolap.language import grammar, grounding, prompt
 
 PAD, EOS, BOS = 0, 1, 2  # as in PaliGemma
 ECHO = -1  # an empty marker: the text opens with the prompt's last token; see `trunk.Prefix.before`
 SPECIAL = ("<pad>", "<eos>", "<bos>")
+CODE, SEGMENT = "<code{}>", "<seg000>"
 MAX_PROMPT_TOKENS = 1024
 MAX_RATIONALE_TOKENS = 512
 
@@ -52,7 +54,9 @@ class Codec:
         rationale, marker, action = text.rpartition(self.conventions.action_marker)
         return (rationale, action) if marker else (text, grammar.Invalid.NO_MARKER)
 
-    def target(self, action: str, rationale: str = "", learn_rationale: bool = False) -> tuple[list[int], list[bool]]:
+    def target(
+        self, action: str | list[int], rationale: str = "", learn_rationale: bool = False
+    ) -> tuple[list[int], list[bool]]:
         """A target's ids, and which of them get loss (§3.5). A long rationale is cut, the action never."""
         marked = bool(self.conventions.action_marker)
         rationale = rationale if marked else ""
@@ -61,16 +65,32 @@ class Codec:
         if rationale:
             reasons = self.encode(f" {prompt.clean(rationale)}")[:MAX_RATIONALE_TOKENS]
             reasons += self.encode(f" {self.conventions.action_marker}")
-        answer = [*self.encode(f" {action}" if marked else action), EOS]
+        answer = [*(self.encode(" " * marked + action) if isinstance(action, str) else action), EOS]
         return given + reasons + answer, [False] * len(given) + [learn_rationale] * len(reasons) + [True] * len(answer)
 
-    def numbers(self) -> dict[int, int]:
-        """Token id to value, for the tokens that are whole numbers."""
-        return {ids[0]: n for n in range(prompt.BINS) if len(ids := self.encode(f" {n}")) == 1}
+    def code_ids(self, count: int) -> range:
+        """The token for each of a codec's codes. In PaliGemma they count down from below `<seg000>`, as in openpi."""
+        first, last = (self._tokenizer.token_to_id(CODE.format(code)) for code in (0, count - 1))
+        if first is not None and last is not None:
+            return range(first, last + 1)
+        if (top := self._tokenizer.token_to_id(SEGMENT)) is None or top < 2 * count:
+            raise UserError(f"this checkpoint has no spare tokens for {count} codes; start from scratch or PaliGemma")
+        return range(top - 1, top - 1 - count, -1)
+
+    def numbers(self) -> dict[int, float]:
+        """Token id to value, for the tokens that are whole numbers; and for locations, in a range of their own."""
+        values = {f" {n}": float(n) for n in range(prompt.BINS)}
+        values |= {text: prompt.BINS * (2 + n / grounding.BINS) for n, text in enumerate(grounding.LOCATIONS)}
+        return {ids[0]: value for text, value in values.items() if len(ids := self.encode(text)) == 1}
 
 
-def fit_tokenizer(texts: Iterable[str], conventions: Conventions, vocabulary: int) -> str:
-    """Byte-level BPE over `texts`. Each number to 255, and each fixed stretch of text between numbers, is one token."""
+def fit_tokenizer(
+    texts: Iterable[str], conventions: Conventions, vocabulary: int, locations: bool = False, codes: int = 0
+) -> str:
+    """Byte-level BPE over `texts`. Each number to 255, and each fixed stretch of text between numbers, is one token.
+
+    Tokens for `locations` and `codes` come on top of `vocabulary`.
+    """
     fixed = [*_fixed_stretches(conventions), *(f" {n}" for n in range(prompt.BINS))]
     alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
     if vocabulary < (least := len(SPECIAL) + len(alphabet) + len(fixed)):
@@ -81,8 +101,11 @@ def fit_tokenizer(texts: Iterable[str], conventions: Conventions, vocabulary: in
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=vocabulary - len(fixed), special_tokens=list(SPECIAL), initial_alphabet=alphabet, show_progress=False
     )
-    tokenizer.train_from_iterator((f" {prompt.clean(text)}" for text in texts), trainer)
+    pieces = (piece for text in texts for piece in re.split(r"<loc\d{4}>", f" {prompt.clean(text)}"))
+    tokenizer.train_from_iterator(pieces, trainer)
+    fixed += grounding.LOCATIONS * locations
     tokenizer.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in fixed])
+    tokenizer.add_special_tokens([CODE.format(code) for code in range(codes)])
     return tokenizer.to_str()
 
 

@@ -75,6 +75,14 @@ def project(block: Weights, x: Float[Array, "B R N D"], turn: Rotation) -> tuple
     return rope(queries, turn), KV(jnp.moveaxis(rope(keys, turn), 3, 1), jnp.moveaxis(values, 3, 1))
 
 
+def self_attention(
+    block: Weights, heads: int, x: Float[Array, "B R N D"], mask: Bool[Array, "#B #R #N N"] | None = None
+) -> Float[Array, "B R N D"]:
+    """Within each row, without rotary positions."""
+    queries, keys, values = (linear(block, name, x).reshape(*x.shape[:-1], heads, -1) for name in "qkv")
+    return linear(block, "o", attend(queries, KV(jnp.moveaxis(keys, 3, 1), jnp.moveaxis(values, 3, 1)), mask))
+
+
 def attend(
     queries: Float[Array, "B R N H F"],
     own: KV | None,

@@ -49,7 +49,14 @@ class Cache(NamedTuple):
 
 
 def encode_prefix(config: TrunkConfig, weights: Weights, inputs: Inputs, remat: bool = False) -> Prefix:
-    """Nothing reads the last layer's output, so the compiler keeps only that layer's keys and values."""
+    """This leaves the last layer's output unread, so the compiler keeps only that layer's keys and values."""
+    return run_prefix(config, weights, inputs, remat)[1]
+
+
+def run_prefix(
+    config: TrunkConfig, weights: Weights, inputs: Inputs, remat: bool = False
+) -> tuple[Float[Array, "B P D"], Prefix]:
+    """The final states of images and prompt, and what text needs of them."""
     features, prompt, mask = map(jnp.asarray, inputs)
     x = jnp.concatenate([features, _embed(weights, prompt)], axis=1)[:, None]
     turn = rotation(jnp.cumsum(mask, axis=-1)[:, None] - 1, mask.shape[1], config.head_size)
@@ -58,7 +65,8 @@ def encode_prefix(config: TrunkConfig, weights: Weights, inputs: Inputs, remat: 
     for layer in range(config.layers):
         x, shared = block(scope(weights, f"trunk.{layer}"), x, turn, mask)
         layers.append(shared)
-    return Prefix(tuple(layers), mask, prompt[jnp.arange(len(prompt)), mask[:, features.shape[1] :].sum(-1) - 1])
+    last = prompt[jnp.arange(len(prompt)), mask[:, features.shape[1] :].sum(-1) - 1]
+    return _norm(weights["trunk.norm"], x[:, 0]), Prefix(tuple(layers), mask, last)
 
 
 class Encoded(NamedTuple):

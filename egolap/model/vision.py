@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from egolap.config.model import VisionConfig
-from egolap.model.layers import KV, Weights, attend, linear, rms, scope
+from egolap.model.layers import Weights, linear, rms, scope, self_attention
 from egolap.model.trunk import Inputs
 
 
@@ -41,9 +41,7 @@ def encode_images(
 
 
 def _block(heads: int, block: Weights, x: Float[Array, "B C N D"]) -> Float[Array, "B C N D"]:
-    h = _layer_norm(block, "attention_norm", x)
-    queries, keys, values = (linear(block, name, h).reshape(*x.shape[:-1], heads, -1) for name in "qkv")
-    x += linear(block, "o", attend(queries, KV(jnp.moveaxis(keys, 3, 1), jnp.moveaxis(values, 3, 1)), None))
+    x += self_attention(block, heads, _layer_norm(block, "attention_norm", x))
     return x + linear(block, "down", jax.nn.gelu(linear(block, "up", _layer_norm(block, "mlp_norm", x))))
 
 

@@ -56,7 +56,7 @@ def initialise(tensors: Mapping[str, Tensor], seed: int) -> HostWeights:
     return {name: mean + std * rng.standard_normal(shape, np.float32) for name, (shape, std, mean) in tensors.items()}
 
 
-def from_scratch(config: ModelConfig, numbers: Mapping[int, int], seed: int) -> HostWeights:
+def from_scratch(config: ModelConfig, numbers: Mapping[int, float], seed: int) -> HostWeights:
     """Initial weights for a trunk that has little data to learn from. `numbers` maps token ids to their values."""
     weights, rng, width = initialise(layout(config), seed), np.random.default_rng([seed, 1]), config.trunk.width
     # Numbers lie on a smooth curve about a centre of their own, so 41 is between 40 and 42, and none is near a word.
@@ -68,32 +68,32 @@ def from_scratch(config: ModelConfig, numbers: Mapping[int, int], seed: int) -> 
     return weights
 
 
-def _linear(name: str, rows: int, columns: int, bias: bool = False, gain: float = 1.0) -> dict[str, Tensor]:
+def dense(name: str, rows: int, columns: int, bias: bool = False, gain: float = 1.0) -> dict[str, Tensor]:
     kernel = {f"{name}.kernel": Tensor((rows, columns), gain * rows**-0.5)}
     return kernel | {f"{name}.bias": Tensor((columns,))} if bias else kernel
 
 
 def _vision(config: VisionConfig, out_width: int) -> dict[str, Tensor]:
     width = config.width
-    tensors = _linear("vision.patch", 3 * config.patch_size**2, width, bias=True)
+    tensors = dense("vision.patch", 3 * config.patch_size**2, width, bias=True)
     tensors["vision.position"] = Tensor((config.patches, width), width**-0.5)
     norms = ["vision.norm"]
     for block in (f"vision.{layer}" for layer in range(config.layers)):
         norms += [f"{block}.attention_norm", f"{block}.mlp_norm"]
         for name in "qkvo":
-            tensors |= _linear(f"{block}.{name}", width, width, bias=True)
-        tensors |= _linear(f"{block}.up", width, config.mlp_width, bias=True)
-        tensors |= _linear(f"{block}.down", config.mlp_width, width, bias=True)
+            tensors |= dense(f"{block}.{name}", width, width, bias=True)
+        tensors |= dense(f"{block}.up", width, config.mlp_width, bias=True)
+        tensors |= dense(f"{block}.down", config.mlp_width, width, bias=True)
     for norm in norms:
         tensors |= {f"{norm}.scale": Tensor((width,), mean=1.0), f"{norm}.bias": Tensor((width,))}
-    return tensors | _linear("vision.projector", width, out_width, bias=True)
+    return tensors | dense("vision.projector", width, out_width, bias=True)
 
 
 def _gemma_block(name: str, trunk: TrunkConfig, width: int, mlp_width: int) -> dict[str, Tensor]:
     queries, keys = trunk.heads * trunk.head_size, trunk.kv_heads * trunk.head_size
-    tensors = _linear(f"{name}.o", queries, width) | _linear(f"{name}.down", mlp_width, width)
+    tensors = dense(f"{name}.o", queries, width) | dense(f"{name}.down", mlp_width, width)
     for part, columns in {"q": queries, "k": keys, "v": keys, "gate": mlp_width, "up": mlp_width}.items():
-        tensors |= _linear(f"{name}.{part}", width, columns)
+        tensors |= dense(f"{name}.{part}", width, columns)
     return tensors
 
 
@@ -108,12 +108,12 @@ def _trunk(config: TrunkConfig) -> dict[str, Tensor]:
 
 def _expert(config: ModelConfig) -> dict[str, Tensor]:
     width, size = config.expert.width, config.expert.size
-    tensors = _linear("expert.in", size, width, bias=True) | _linear("expert.out", width, size, bias=True)
-    tensors |= _linear("expert.time_in", width, width, bias=True) | _linear("expert.time_out", width, width, bias=True)
+    tensors = dense("expert.in", size, width, bias=True) | dense("expert.out", width, size, bias=True)
+    tensors |= dense("expert.time_in", width, width, bias=True) | dense("expert.time_out", width, width, bias=True)
     norms = ["expert.norm"]
     for block in (f"expert.{layer}" for layer in range(config.trunk.layers)):
         tensors |= _gemma_block(block, config.trunk, width, config.expert.mlp_width)
         norms += [f"{block}.attention_norm", f"{block}.mlp_norm"]
     for norm in norms:  # zero gates: each block starts as the identity
-        tensors |= _linear(norm, width, 3 * width, bias=True, gain=0.0)
+        tensors |= dense(norm, width, 3 * width, bias=True, gain=0.0)
     return tensors

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from etils import epath
@@ -31,8 +32,20 @@ log = logging.getLogger(__name__)
 def evaluate(
     run: files.PathLike, config: SimConfig, against: files.PathLike | None = None, address: str = ""
 ) -> dict[str, Any]:
-    """A run's best checkpoint if it keeps one, and else its newest. `against` meets the same layouts and noise."""
-    checkpoints = [manifest.find(each, best=True) for each in filter(None, (run, against))]
+    """`against` meets the same layouts and noise."""
+    results = measure_all(list(filter(None, (run, against))), config, address)
+    *by_task, whole = success.summarise(*(each.episodes for each in results))
+    whole.pop("task")
+    return (
+        {"tasks": by_task}
+        | whole
+        | {"control": config.control, "step": results[0].step, "videos": str(results[0].folder)}
+    )
+
+
+def measure_all(runs: Sequence[files.PathLike], config: SimConfig, address: str = "") -> list[Trials]:
+    """Of a run, its best checkpoint if it keeps one, and else its newest."""
+    checkpoints = [manifest.find(each, best=True) for each in runs]
     settings, results = ClusterConfig(address=address), []
     tasks.select(config.tasks)
     with cluster.connect(settings) if config.workers else contextlib.nullcontext(Site()) as site:
@@ -42,13 +55,7 @@ def evaluate(
                 dataclasses.replace(checkpoint, step=0) if holder and checkpoint.folder == holder.start else checkpoint
             )
             results.append(measure(site, settings, placed, config, holder.path if holder else placed.folder, "eval"))
-    *by_task, whole = success.summarise(*(each.episodes for each in results))
-    whole.pop("task")
-    return (
-        {"tasks": by_task}
-        | whole
-        | {"control": config.control, "step": results[0].step, "videos": str(results[0].folder)}
-    )
+    return results
 
 
 def measure(

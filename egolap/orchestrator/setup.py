@@ -10,7 +10,7 @@ from egolap.checkpoints import manifest
 from egolap.checkpoints.manifest import Card, Checkpoint
 from egolap.config.jobs import GrpoConfig, JobConfig, PretrainConfig, SamplingConfig
 from egolap.conversion.convert import imported
-from egolap.data.loader import Encoder
+from egolap.data.loader import Encoder, specimens
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
 from egolap.pretrain import card as cards
@@ -18,8 +18,11 @@ from egolap.rewards.scoring import load_function
 from egolap.runs import lock, tracking
 from egolap.runs.folder import RunFolder, RunInfo, changes
 from egolap.sim import tasks
+from egolap.targets import codecs
+from egolap.targets.codecs import ChunkCodec
 
-FIXED_IN_FORKS = ("model.", "conventions.", "lora.")
+FIXED_IN_FORKS = ("model.", "conventions.", "lora.", "target.")
+NO_DATA = "no data was given; pass --data DIR, made by `egolap data prepare`"
 Parent = tuple[RunFolder, Checkpoint]  # of a fork
 
 
@@ -51,25 +54,33 @@ def open_run(
     elif isinstance(config, PretrainConfig) and config.base and not (init or fork):
         init = imported(config.base)
     parent = None if run.exists() or not fork else _fork_point(config, fork)
-    start = _start(config, run if run.exists() else parent[0] if parent else None, init)
-    if isinstance(config, GrpoConfig) and config.rewards.function:
-        load_function(config.rewards.function)
+    earlier = run if run.exists() else parent[0] if parent else None
+    start, codec = _start(config, earlier, init), None
     if isinstance(config, GrpoConfig):
         tasks.select(config.sim.tasks)
+        if config.rewards.function:
+            load_function(config.rewards.function)
+    elif config.target.codec:
+        codec = codecs.open_codec(earlier.codec if earlier else config.target.codec, [config.target.actions])
     tracking.check_available(config.wandb)
-    config = config.model_copy(update={"data": _data(config, run, parent[1] if parent else start)})
-    ready = _inputs(config, run, start, parent) if config.data else None
+    source = parent[1] if parent else start
+    config = config.model_copy(update={"data": _data(config, run, source)})
+    ready = _inputs(config, run, source, codec) if config.data else None
 
     run.path.mkdir(parents=True, exist_ok=True)
     with lock.hold(run.path) as check_lock:
         if run.exists():
             run.check_resumable(config, quiet=True)  # another job may have begun it since
-        dataset, card = ready or _inputs(config, _simulate(config, run), start, parent)
+        if not ready:
+            simulated(run.dataset(config), config.simulated_episodes)
+        dataset, card = ready or _inputs(config, run, source, codec)
         if run.exists():
             _check_same(config, run, dataset)
             info = run.info().model_copy(update={"config": config.model_dump()})
         else:
             info = _begin(config, run, dataset, start, parent)
+            if codec:
+                codecs.save(codec.files, run.codec)
         run.write_info(info)
         yield OpenRun(folder=run, dataset=dataset, card=card, check_lock=check_lock)
 
@@ -116,40 +127,56 @@ def _data(config: JobConfig, run: RunFolder, source: Checkpoint | None) -> str:
         return ""
     if origin := source and RunFolder.holding(source.folder):
         return origin.dataset(origin.info().settings)
-    raise UserError("no data was given; pass --data DIR, made by `egolap data prepare`")
+    raise UserError(NO_DATA)
 
 
 def _inputs(
-    config: PretrainConfig | GrpoConfig,
-    run: RunFolder,
-    start: Checkpoint | None,
-    parent: Parent | None,
+    config: PretrainConfig | GrpoConfig, run: RunFolder, source: Checkpoint | None, codec: ChunkCodec | None
 ) -> tuple[Mixture, Card]:
     dataset = Mixture(run.dataset(config))
     dataset.verify()
-    source = parent[1] if parent else start
     if isinstance(config, PretrainConfig):
-        return dataset, cards.continued(config, source.card, dataset) if source else cards.from_scratch(config, dataset)
+        if config.target.grounded:
+            check_grounded(dataset)
+        codes = codec.size if codec else 0
+        card = cards.continued(config, source.card, dataset, codes) if source else None
+        return dataset, card or cards.from_scratch(config, dataset, codes)
     assert source is not None
+    if source.card.actions != "language":
+        raise UserError(
+            f"{source.folder} was trained with target.actions={source.card.actions}, for which there is no parser: "
+            "GRPO's reward reads the motion from a language action; pre-train with target.actions=language"
+        )
     if not source.card.speaks:
         raise UserError(f"{source.folder} has not learnt language actions; run `egolap pretrain --init` on it first")
     _check_room(config.sampling, source.card.encoder(dataset), dataset)
     return dataset, source.card
 
 
+def check_grounded(dataset: Mixture) -> None:
+    if not any(window.subtask or window.boxes or window.trace for window in specimens(dataset.train)):
+        raise UserError(
+            f"{dataset.location} has no subtasks, boxes or traces for ecot; "
+            "add them with `egolap annotate labels=grounding`, or with a lens in the spec"
+        )
+
+
 def _check_room(sampling: SamplingConfig, encoder: Encoder, dataset: Mixture) -> None:
     """A right answer must be able to be valid."""
-    encoder.codec.marker(sampling.mode)
+    encoder.codec.marker(sampling.mode)  # refuses a mode that the checkpoint lacks
     if (longest := encoder.room(dataset.train).action) > sampling.max_tokens and not sampling.ignore_eos:
         raise UserError(f"sampling.max_tokens is too small: actions in this set take {longest} tokens; raise it")
 
 
-def _simulate(config: JobConfig, run: RunFolder) -> RunFolder:
-    if not files.path(folder := run.dataset(config)).exists():
+def simulated(folder: files.PathLike, episodes: int, *how: Any) -> files.PathLike:
+    """A set of demonstrations, which is made unless it is there."""
+    if not episodes:
+        raise UserError(NO_DATA)
+    if not files.path(folder).exists():
         from egolap.sim.demonstrations import simulate  # only this needs MuJoCo
 
-        simulate(config.simulated_episodes, folder)
-    return run
+        simulate(episodes, folder, *how)
+    return folder
 
 
 def _check_same(config: JobConfig, run: RunFolder, dataset: Mixture) -> None:

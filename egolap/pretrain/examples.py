@@ -6,10 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from egolap.checkpoints.manifest import Card
 from egolap.config.jobs import PretrainConfig
 from egolap.data import loader
 from egolap.data.dataset import Window
+from egolap.data.mixture import Mixture
+from egolap.language.tokens import Codec
 from egolap.model import expert
+from egolap.targets.target import Target
 
 
 class Examples(NamedTuple):
@@ -24,42 +28,58 @@ class Examples(NamedTuple):
     time: Float[np.ndarray | Array, " B"]
 
 
+class Sizes(NamedTuple):
+    """What every batch is padded to."""
+
+    cameras: int
+    image: int
+    prompt: int
+    text: int
+
+
+def measure(config: PretrainConfig, card: Card, data: Mixture, target: Target) -> Sizes:
+    encoder, windows = card.encoder(data), loader.specimens(data.train)
+    reasons = [target.reasons(window) if config.reasoning_context else "" for window in windows]
+    longest = max(len(ids) for ids, _ in map(encoder.codec.target, target.actions(windows), reasons))
+    return Sizes(data.cameras, card.model.vision.image_size, encoder.room(data.train).prompt, longest - 1)
+
+
 def make_examples(
     config: PretrainConfig,
     encoder: loader.Encoder,
-    cameras: int,
-    room: loader.Room,
-    image_size: int,
+    target: Target,
+    sizes: Sizes,
     windows: Sequence[Window],
     generators: Sequence[np.random.Generator],
 ) -> Examples:
-    targets = [_target(config, encoder, window, rng) for window, rng in zip(windows, generators, strict=True)]
+    texts = zip(target.actions(windows), map(target.reasons, windows), generators, strict=True)
+    targets = [_text(config, encoder.codec, *each) for each in texts]
     drops = [_drop_cameras(config, window.cameras, rng) for window, rng in zip(windows, generators, strict=True)]
-    blank, hidden = (loader.pad(rows, cameras).values for rows in zip(*drops, strict=True))
+    blank, hidden = (loader.pad(rows, sizes.cameras).values for rows in zip(*drops, strict=True))
     noise, time = map(np.stack, zip(*(expert.draw_flow(encoder.expert, rng) for rng in generators), strict=True))
     jitter = [
         rng.normal(0, config.augmentation.state_noise, len(w.state)) for w, rng in zip(windows, generators, strict=True)
     ]
-    views = loader.stack(list(map(encoder.observation, windows, jitter)), image_size, cameras, room.prompt)
+    views = loader.stack(list(map(encoder.observation, windows, jitter)), sizes.image, sizes.cameras, sizes.prompt)
     return Examples(
         views=views._replace(cameras=views.cameras & ~hidden),
         blank=blank,
         augmentation_keys=np.stack([rng.integers(2**32, size=2, dtype=np.uint32) for rng in generators]),
-        text=loader.pad([ids[:-1] for ids, _ in targets], room.target - 1).values,
-        labels=loader.pad([ids[1:] for ids, _ in targets], room.target - 1).values,
-        supervised=loader.pad([supervised[1:] for _, supervised in targets], room.target - 1).values,
+        text=loader.pad([ids[:-1] for ids, _ in targets], sizes.text).values,
+        labels=loader.pad([ids[1:] for ids, _ in targets], sizes.text).values,
+        supervised=loader.pad([supervised[1:] for _, supervised in targets], sizes.text).values,
         actions=np.stack([encoder.actions(window) for window in windows]),
         noise=noise,
         time=time,
     )
 
 
-def _target(
-    config: PretrainConfig, encoder: loader.Encoder, window: Window, rng: np.random.Generator
+def _text(
+    config: PretrainConfig, codec: Codec, action: str | list[int], reasons: str, rng: np.random.Generator
 ) -> tuple[list[int], list[bool]]:
-    """Eq. 7: one coin puts the rationale in the target, and another gives it loss."""
+    """Eq. 7: one coin puts the reasoning in the target, and another gives it loss."""
     context, learn = (rng.random(2) < (config.reasoning_context, config.reasoning_loss)).tolist()
-    return encoder.codec.target(encoder.target(window).action, window.rationale if context else "", learn)
+    return codec.target(action, reasons if context else "", learn)
 
 
 def _drop_cameras(

@@ -16,8 +16,10 @@ from egolap.data.mixture import Mixture
 from egolap.model import weights
 from egolap.model.layers import Weights, scope
 from egolap.pretrain import loss
-from egolap.pretrain.examples import Examples, make_examples
+from egolap.pretrain.examples import Examples, make_examples, measure
 from egolap.rollouts import Seat
+from egolap.runs.folder import RunFolder
+from egolap.targets.target import make_target
 from egolap.training import mesh, optimizer
 from egolap.training.mesh import Mesh
 
@@ -54,13 +56,15 @@ class Pretrainer:
         current = scope(saved, "current") or {name: value.copy() for name, value in self._average.items()}
         self._optimizer = optimizer.Optimizer(config.optimizer, self._mesh, current, saved)
 
-        shardings, size = self._mesh.shardings(current), card.model.vision.image_size
-        room = self._encoder.room(self._dataset.train, rationales=config.reasoning_context > 0)
+        shardings, target = (
+            self._mesh.shardings(current),
+            make_target(config.target, self._encoder, RunFolder(run).codec),
+        )
+        sizes = measure(config, card, self._dataset, target)
         # Validation sees whole, unchanged observations and the action alone.
         plain = config.model_copy(update={"augmentation": UNCHANGED, "reasoning_context": 0.0})
         self._examples, self._plain_examples = (
-            functools.partial(make_examples, each, self._encoder, self._dataset.cameras, room, size)
-            for each in (config, plain)
+            functools.partial(make_examples, each, self._encoder, target, sizes) for each in (config, plain)
         )
         accumulate = functools.partial(loss.accumulate, card.model, config)
         self._accumulate = self._mesh.jit(

@@ -40,6 +40,7 @@ class RunFolder:
     def __init__(self, location: files.PathLike) -> None:
         self.path = files.path(location)
         self.start = self.path / "start"  # a copy of the first weights, and so GRPO's reference
+        self.codec = self.path / "codec"  # a copy of the target's, which is so kept frozen
         self.rollouts = self.path / "rollouts"
         self._info, self._metrics = self.path / "run.json", self.path / "metrics.jsonl"
         self._lines: list[str] = []  # kept only for an object store, which cannot append

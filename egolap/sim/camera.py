@@ -1,21 +1,34 @@
 """Images by ray casting."""
 
 import functools
+from typing import NamedTuple
 
 import mujoco
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import Bool, Float, Int, UInt8
 
 LIGHT = np.array([-0.3, 0.2, 0.93])
 
 
-def render(model: mujoco.MjModel, data: mujoco.MjData, name: str, size: int) -> UInt8[np.ndarray, "S S 3"]:
+class View(NamedTuple):
+    image: UInt8[np.ndarray, "S S 3"]
+    geoms: Int[np.ndarray, "S S"]  # the one that each pixel shows, or −1
+
+
+def render(model: mujoco.MjModel, data: mujoco.MjData, name: str, size: int) -> View:
     camera, count = data.camera(name), size**2
     rays = _rays(float(model.camera(name).fovy[0]), size) @ camera.xmat.reshape(3, 3).T
     hits, distances, normals = np.empty(count, np.int32), np.empty(count), np.empty(3 * count)
     mujoco.mj_multiRay(model, data, camera.xpos, rays.ravel(), None, True, -1, hits, distances, normals, count, 10.0)
     shade = (140 + 115 * np.maximum(normals.reshape(-1, 3) @ LIGHT, 0)) * (hits >= 0)
-    return (model.geom_rgba[hits, :3] * shade[:, None]).astype(np.uint8).reshape(size, size, 3)
+    image = (model.geom_rgba[hits, :3] * shade[:, None]).astype(np.uint8)
+    return View(image.reshape(size, size, 3), hits.reshape(size, size))
+
+
+def box(shown: Bool[np.ndarray, "S S"]) -> Float[np.ndarray, "2 2"]:
+    """The corners (y, x) around some pixels, as shares of the image."""
+    pixels = np.argwhere(shown)
+    return np.stack([pixels.min(0), pixels.max(0) + 1]) / len(shown)
 
 
 @functools.cache

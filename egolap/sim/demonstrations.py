@@ -7,13 +7,13 @@ import numpy as np
 
 from egolap import files
 from egolap.data.dataset import Dataset
-from egolap.data.episode import Episode, Poses
+from egolap.data.episode import Episode, Lens, Poses
 from egolap.data.prepare import write_set
 from egolap.data.spec import Layout
 from egolap.errors import UserError
-from egolap.language import frames
+from egolap.language import frames, grounding
 from egolap.sim import demonstrator, tasks
-from egolap.sim.scene import FPS
+from egolap.sim.scene import BASE_FIELD_DEG, FPS
 from egolap.sim.tabletop import IMAGE_SIZE, Tabletop, as_state
 
 MAX_EPISODES = 1_000_000  # layouts from this seed on are kept for evaluation
@@ -77,15 +77,23 @@ def _stumble(world: Tabletop, rng: np.random.Generator) -> None:
 
 def demonstrate(world: Tabletop, index: int) -> tuple[Episode, bool]:
     """The episode of that index, which is always the same, and whether it succeeded."""
-    rng, seen, heads, reasons = np.random.default_rng([index, 2]), [begin(world, index)], [world.head], list[str]()
-    success = over = False
+
+    def note(observation: dict[str, Any]) -> tuple[dict[str, Any], Poses, str, str]:
+        return observation, world.head, demonstrator.subtask(world), grounding.write_boxes(world.boxes(), size)
+
+    rng, size = np.random.default_rng([index, 2]), (IMAGE_SIZE, IMAGE_SIZE)
+    notes, reasons, success, over = [note(begin(world, index))], list[str](), False, False
     while not (success or over):
         action, reason = demonstrator.act(world)
         arms = action.reshape(2, -1)
         arms[:, :3] += rng.normal(0, TREMOR_M, (2, 3)) * (np.abs(arms[:, :3] - world.arms[:, :3]) > 1e-3)
         observation, _, success, over, _ = world.step(action)
-        seen, heads, reasons = [*seen, observation], [*heads, world.head], [*reasons, reason]
+        notes.append(note(observation))
+        reasons.append(reason)
+    seen, heads, subtasks, boxes = zip(*notes, strict=True)
     states = np.stack([each["state"] for each in seen]).reshape(len(seen), 2, -1).astype(float)
+    head = Poses(*map(np.stack, zip(*heads, strict=True)))
+    focal = IMAGE_SIZE / 2 / np.tan(np.radians(BASE_FIELD_DEG / 2))
     episode = Episode(
         index=index,
         fps=FPS,
@@ -95,6 +103,9 @@ def demonstrate(world: Tabletop, index: int) -> tuple[Episode, bool]:
         images={camera: [each["images"][camera] for each in seen] for camera in seen[0]["images"]},
         instructions=[world.instruction] * len(seen),
         rationales=[*reasons, reasons[-1]],
-        head=Poses(*map(np.stack, zip(*heads, strict=True))) if world.embodiment == "hand" else None,
+        subtasks=subtasks,
+        boxes=boxes,
+        lens=Lens(size, (focal, focal), (IMAGE_SIZE / 2, IMAGE_SIZE / 2), head),
+        head=head if world.embodiment == "hand" else None,
     )
     return episode, success

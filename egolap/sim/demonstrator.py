@@ -17,13 +17,31 @@ def act(world: Tabletop) -> tuple[Float[np.ndarray, " 20"], str]:
     """An action, and the reason for it, written from the simulator's state."""
     arms = world.arms
     targets = np.stack([_withdraw(tool, home) for tool, home in zip(arms, HOME, strict=True)])
-    for index, goal in enumerate(world.task.goals):
-        if goal is None or world.stage(index) < 1:
-            side = world.sides[index]
-            targets[side], why = (_carry if world.holds(side, index) else _grasp)(world, index, arms[side])
-            names = {"hand": f"the {ARMS[side]} gripper", "thing": f"the {world.task.things[index]}"}
-            return as_state(targets), why.format(place=f"the {goal if isinstance(goal, str) else 'pile'}", **names)
-    return as_state(targets), "everything is placed, so the grippers withdraw"
+    if (index := _next(world)) is None:
+        return as_state(targets), "everything is placed, so the grippers withdraw"
+    side = world.sides[index]
+    targets[side], why = (_carry if world.holds(side, index) else _grasp)(world, index, arms[side])
+    return as_state(targets), why.format(**_names(world, index))
+
+
+def subtask(world: Tabletop) -> str:
+    if (index := _next(world)) is None:
+        return "withdraw"
+    if not world.holds(world.sides[index], index):
+        return "grasp {thing}".format(**_names(world, index))
+    words = "lift {thing}" if world.task.goals[index] is None else "carry {thing} to {place}"
+    return words.format(**_names(world, index))
+
+
+def _next(world: Tabletop) -> int | None:
+    """The first thing that is not yet where it belongs."""
+    return next((i for i, goal in enumerate(world.task.goals) if goal is None or world.stage(i) < 1), None)
+
+
+def _names(world: Tabletop, index: int) -> dict[str, str]:
+    goal, arm = world.task.goals[index], ARMS[world.sides[index]]
+    place = goal if isinstance(goal, str) else "pile"
+    return {"hand": f"the {arm} gripper", "thing": f"the {world.task.things[index]}", "place": f"the {place}"}
 
 
 def _grasp(world: Tabletop, index: int, tool: Tool) -> tuple[Tool, str]:

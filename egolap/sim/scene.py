@@ -6,6 +6,7 @@ from egolap.sim.tasks import PLACES, THINGS, Shape, Task
 
 FPS, SUBSTEPS = 10, 20
 FINGER_TRAVEL = 0.05
+BASE_FIELD_DEG = 62
 ARMS = ("left", "right")
 SKIN = "0.9 0.68 0.55 1"
 
@@ -52,7 +53,7 @@ def build(task: Task, embodiment: str) -> mujoco.MjModel:
         <default><geom condim="6" friction="1 0.005 0.002" solref="0.01 1"/></default>
         <worldbody>
           <geom type="plane" size="2 2 0.1" rgba="0.6 0.5 0.38 1"/>
-          <body mocap="true"><camera name="base" xyaxes="0 -1 0 0 0 1" fovy="62"/></body>
+          <body mocap="true"><camera name="base" xyaxes="0 -1 0 0 0 1" fovy="{BASE_FIELD_DEG}"/></body>
           <body mocap="true">{_place(PLACES[task.place]) if task.place else ""}</body>
           {"".join(_ARM.format(arm=arm, **_BODIES[embodiment]) for arm in ARMS)}
           {"".join(things)}

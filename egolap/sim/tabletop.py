@@ -63,7 +63,7 @@ class Tabletop(gymnasium.Env):
         self._steps, self._held, self._stages = 0, 0, np.zeros(len(self.task.goals))
         self._pose_head()
         self.sides = [int(position[1] < 0) for position in self.things[:, :3]]  # the arm that is nearer to each
-        self._images: dict[str, np.ndarray] = {}
+        self._views: dict[str, camera.View] = {}
         return self.observe(), {"success": False, "progress": 0.0}
 
     def step(self, action: Float[np.ndarray, " 20"]) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -82,7 +82,7 @@ class Tabletop(gymnasium.Env):
         return self.observe(), float(success), success, not success and self._steps >= self.task.steps, info
 
     def render(self) -> Any:
-        return camera.render(self._model, self._data, "base", VIDEO_SIZE) if self.render_mode else None
+        return camera.render(self._model, self._data, "base", VIDEO_SIZE).image if self.render_mode else None
 
     @property
     def arms(self) -> Float[np.ndarray, "2 5"]:
@@ -144,9 +144,18 @@ class Tabletop(gymnasium.Env):
         mujoco.mj_camlight(self._model, self._data)
 
     def observe(self) -> dict[str, Any]:
-        if self.looking or not self._images:
-            self._images = {name: camera.render(self._model, self._data, name, IMAGE_SIZE) for name in self._cameras}
-        return {"images": self._images, "state": as_state(self.arms), "instruction": self.instruction}
+        if self.looking or not self._views:
+            self._views = {name: camera.render(self._model, self._data, name, IMAGE_SIZE) for name in self._cameras}
+        images = {name: view.image for name, view in self._views.items()}
+        return {"images": images, "state": as_state(self.arms), "instruction": self.instruction}
+
+    def boxes(self) -> list[tuple[str, Float[np.ndarray, "2 2"]]]:
+        """What the last base image shows of each thing, and of the place."""
+        things = enumerate(zip(self.colours, self.task.things, strict=True))
+        names = {f"thing{index}": " ".join(words) for index, words in things}
+        names |= {"place": self.task.place} if self.task.place else {}
+        shown = ((name, self._views["base"].geoms == self._model.geom(geom).id) for geom, name in names.items())
+        return [(name, camera.box(pixels)) for name, pixels in shown if pixels.any()]
 
 
 def as_state(arms: Float[np.ndarray, "2 5"]) -> Float[np.ndarray, " 20"]:

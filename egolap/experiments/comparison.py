@@ -10,18 +10,16 @@ import numpy as np
 from egolap import files
 from egolap.checkpoints import manifest
 from egolap.config.base import flatten
+from egolap.config.closed_loop import SimConfig
 from egolap.config.jobs import GrpoConfig
+from egolap.data import embodiments
+from egolap.data.mixture import Mixture
 from egolap.errors import UserError
-from egolap.evaluation import heldout
 from egolap.evaluation.paired import paired_difference
+from egolap.experiments.metrics import METRICS, Protocol, Values
 from egolap.report import charts, page
 from egolap.runs.folder import RunFolder, within
 
-METRICS = {
-    "sampled_cost": "Held-out sampled cost",
-    "greedy_cost": "Held-out greedy cost",
-    "flow_loss": "Held-out flow loss",
-}
 OBSERVATIONS = 2048
 IGNORED = ("seed", "simulated_episodes", *(key for key in GrpoConfig.FREE if key != "steps"), *GrpoConfig.HARDWARE)
 AXES = {"step": "step", "tokens": "sampled tokens", "seconds": "seconds"}
@@ -39,12 +37,19 @@ def compare(
     out: files.PathLike,
     data: files.PathLike | None = None,
     observations: int = OBSERVATIONS,
+    sim: SimConfig | None = None,
+    retrieval: files.PathLike | None = None,
 ) -> dict[str, Any]:
     """Runs that differ only by seed form one arm. The first run's arm is the baseline."""
     folders = list({str(run.path): run for run in map(RunFolder, runs)}.values())
     if len(folders) < 2:
         raise UserError("compare needs at least two different runs")
-    return compare_arms(group_runs(folders), out, data, observations)
+    if not data and len({run.info().data_digest for run in folders}) > 1:
+        raise UserError("these runs used different sets; pass --data DIR, to evaluate them all on one")
+    data = data or folders[0].dataset(folders[0].info().settings)
+    return compare_arms(
+        group_runs(folders), out, Protocol(data=data, observations=observations, sim=sim, retrieval=retrieval)
+    )
 
 
 def group_runs(runs: Sequence[RunFolder]) -> Arms:
@@ -59,37 +64,44 @@ def group_runs(runs: Sequence[RunFolder]) -> Arms:
     return arms
 
 
-def compare_arms(arms: Arms, out: files.PathLike, data: files.PathLike | None, observations: int) -> dict[str, Any]:
+def compare_arms(arms: Arms, out: files.PathLike, protocol: Protocol) -> dict[str, Any]:
     page.check_target(out)
-    if not data and len({run.info().data_digest for runs in arms.values() for run in runs}) > 1:
-        raise UserError("these runs used different sets; pass --data DIR, to evaluate them all on one")
-    first = next(iter(arms.values()))[0]
-    data = data or first.dataset(first.info().settings)
     arms = {name: sorted(runs, key=_seed) for name, runs in arms.items()}
-    measured = {name: [heldout.measure_once(run, data, observations) for run in runs] for name, runs in arms.items()}
-    base = next(iter(arms))
-    episodes, results = measured[base][0]["episode"], []
+    found = iter(protocol.measure([run for runs in arms.values() for run in runs]))
+    measured, base = {name: [next(found) for _ in runs] for name, runs in arms.items()}, next(iter(arms))
+    episodes, results = measured[base][0]["flow_loss"].episodes, []
     if len(set(episodes)) < 2:
-        raise UserError(f"{data} has one held-out episode, which gives no interval; use a larger set")
+        raise UserError(f"{protocol.data} has one held-out episode, which gives no interval; use a larger set")
     for name, runs in arms.items():
-        result: dict[str, Any] = {"name": name, "runs": [str(run.path) for run in runs]}
         same_seeds = list(map(_seed, runs)) == list(map(_seed, arms[base]))
-        for metric in (*METRICS, "invalid_rate"):
-            ours, theirs = (np.stack([each[metric] for each in measured[arm]]) for arm in (name, base))
-            paired = {} if name == base else dataclasses.asdict(paired_difference(ours, theirs, episodes, same_seeds))
-            result[metric] = {"mean": float(ours.mean())} | paired
-        results.append(result)
+        baseline = measured[base] if name != base else []
+        cells = {key: _cell(key, measured[name], baseline, same_seeds) for key in METRICS if key in measured[name][0]}
+        results.append({"name": name, "runs": [str(run.path) for run in runs]} | cells)
+    titles = {key: metric.title for key, metric in METRICS.items() if any(key in each for each in results)}
     summary = {"page": str(out), "observations": len(episodes), "episodes": len(set(episodes)), "arms": results}
-    summary["caveats"] = _caveats(arms)
+    summary["caveats"] = _caveats(arms, Mixture(protocol.data))
     sections = {title: [_overlay(arms, key, axis) for axis in AXES] for key, title in CURVES.items()}
-    page.write_page("compare.html", out, sections, title="Comparison", result=summary, metrics=METRICS)
+    page.write_page("compare.html", out, sections, title="Comparison", result=summary, metrics=titles)
     return summary
+
+
+def _cell(
+    key: str, arm: Sequence[Mapping[str, Values]], baseline: Sequence[Mapping[str, Values]], same_seeds: bool
+) -> dict[str, Any]:
+    """The mean; and the difference, if the baseline has this metric over more than one episode."""
+    ours, theirs = (np.array([run[key].values for run in runs if key in run]) for runs in (arm, baseline))
+    episodes, cell = arm[0][key].episodes, {"mean": float(ours.mean())}
+    if not len(theirs) or len(set(episodes)) < 2:
+        return cell
+    return cell | dataclasses.asdict(
+        paired_difference(ours, theirs, episodes, same_seeds, METRICS[key].higher_is_better)
+    )
 
 
 def _settings(run: RunFolder) -> dict[str, Any]:
     """With those of the run that it started from, as `init.…`, and the step that it has reached."""
     info = run.info()
-    settings = {key: value for key, value in flatten(info.config).items() if not within(key, IGNORED)}
+    settings = {key: value for key, value in flatten(info.settings.model_dump()).items() if not within(key, IGNORED)}
     inherited = {f"init.{key}": value for key, value in flatten(info.start_config).items() if not within(key, IGNORED)}
     reached = max(manifest.saved_steps(run.path), default=0)
     return {"command": info.command} | settings | inherited | {"steps": reached, "data": info.data_digest[:8]}
@@ -99,12 +111,17 @@ def _seed(run: RunFolder) -> int:
     return run.info().settings.seed
 
 
-def _caveats(arms: Arms) -> list[str]:
-    single = [name for name, runs in arms.items() if len(set(map(_seed, runs))) == 1]
-    return [
-        f"{json.dumps(name, ensure_ascii=False)} has one seed, so its interval leaves out chance in training."
-        for name in single
+def _caveats(arms: Arms, data: Mixture) -> list[str]:
+    single = [json.dumps(name, ensure_ascii=False) for name, runs in arms.items() if len(set(map(_seed, runs))) == 1]
+    caveats = [
+        f"{name} has one seed, so its interval leaves out chance in training."
+        for name in (single if len(single) < max(3, len(arms)) else ["Each arm"])
     ]
+    cards = [manifest.find(runs[0].path).card for runs in arms.values()]
+    robots = [embodiments.of_sets(data, embodiments.categories(card.embodiments)) for card in cards]
+    if len({repr([robot.statistics.actions for robot in each.values()]) for each in robots}) > 1:
+        caveats.append("The arms normalise actions differently, so their flow losses are not on one scale.")
+    return caveats
 
 
 def _overlay(arms: Arms, key: str, axis: str) -> charts.Chart:

@@ -6,15 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from egolap import comparison, files, plan
+from egolap import files, plan
 from egolap.checkpoints import manifest
 from egolap.config.jobs import GrpoConfig, PretrainConfig
+from egolap.data.loader import specimens
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
+from egolap.experiments import comparison
+from egolap.experiments.metrics import Protocol
 from egolap.orchestrator.grpo import grpo
 from egolap.orchestrator.pretraining import pretrain
+from egolap.orchestrator.setup import simulated
 from egolap.runs.folder import RunFolder
-from egolap.sim.demonstrations import simulate
 
 # Each arm: whether its pre-training has rationales, and what GRPO samples. The first is the baseline.
 ARMS = {
@@ -32,11 +35,9 @@ def study(
 ) -> dict[str, Any]:
     """Every part is an ordinary run, so running the study again resumes it, and more seeds extend it."""
     root = files.path(out)
-    dataset = _dataset(supervised, root / "data")
+    dataset = Mixture(supervised.data or simulated(root / "data", supervised.simulated_episodes))
     data, arms = str(dataset.location), {name: list[RunFolder]() for name in (*ARMS, CONTROL, START)}
-    windows = [dataset.train[position] for position in dataset.train.spread(SAMPLED_WINDOWS)]
-    if not any(window.rationale for window in windows):
-        raise UserError(f"{data} has no rationales, so the arms would not differ; add them with `egolap annotate`")
+    check_rationales(dataset)
     for seed in dict.fromkeys(seeds):
         folder, shared = root / f"seed-{seed}", {"seed": seed, "data": data}
         for name, (reasons, mode) in ARMS.items():
@@ -51,17 +52,14 @@ def study(
         pretrain(_control(supervised.model_copy(update=shared), baseline, dataset), folder / "control", start)
         arms[CONTROL].append(RunFolder(folder / "control"))
         arms[START].append(RunFolder(start))
-    return comparison.compare_arms(arms, root / "comparison.html", data, observations)
+    return comparison.compare_arms(arms, root / "comparison.html", Protocol(data=data, observations=observations))
 
 
-def _dataset(config: PretrainConfig, simulated: files.PathLike) -> Mixture:
-    if config.data:
-        return Mixture(config.data)
-    if not config.simulated_episodes:
-        raise UserError("no data was given; pass --data DIR, made by `egolap data prepare`")
-    if not files.path(simulated).exists():
-        simulate(config.simulated_episodes, simulated)
-    return Mixture(simulated)
+def check_rationales(dataset: Mixture) -> None:
+    if not any(window.rationale for window in specimens(dataset.train)):
+        raise UserError(
+            f"{dataset.location} has no rationales, so the arms would not differ; add them with `egolap annotate`"
+        )
 
 
 def _control(config: PretrainConfig, baseline: RunFolder, dataset: Mixture) -> PretrainConfig:

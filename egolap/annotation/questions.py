@@ -1,0 +1,88 @@
+"""What the annotating model is asked, and what its replies become."""
+
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import simplejpeg
+from pydantic import BaseModel, Field
+
+from egolap.data.dataset import Window
+from egolap.language import grounding, prompt
+
+Words = Annotated[str, Field(min_length=1)]
+GRID = 1000  # on which vision-language models are taught to give boxes
+MAX_OBJECTS = 8
+TEXT = {"type": "string"}
+
+
+class Rationale(BaseModel, str_strip_whitespace=True):
+    seen: str
+    rationale: Words
+
+    def texts(self, window: Window) -> tuple[str, str]:
+        return self.seen, self.rationale
+
+
+class Box(BaseModel, str_strip_whitespace=True):
+    name: Words
+    box: Annotated[list[Annotated[float, Field(ge=0, le=GRID)]], Field(min_length=4, max_length=4)]
+
+
+class Grounding(BaseModel, str_strip_whitespace=True):
+    subtask: Words
+    objects: list[Box]
+
+    def texts(self, window: Window) -> tuple[str, str]:
+        height, width, *_ = simplejpeg.decode_jpeg_header(window.images[0])
+        boxes = ((prompt.clean(each.name), np.reshape(each.box, (2, 2)) / GRID) for each in self.objects[:MAX_OBJECTS])
+        return grounding.write_boxes(boxes, (width, height)), self.subtask
+
+
+class Question(NamedTuple):
+    instructions: str
+    schema: dict[str, Any]
+    reply: type[Rationale | Grounding]
+    table: str  # in which replies are stored
+    fields: tuple[str, str]  # the second is blank only if the reply was unusable
+    every: int = 1  # anchors
+    cameras: int | None = None  # by default, all
+
+
+def _object(**properties: Any) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+def _list(items: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "array", "items": items}
+
+
+QUESTIONS = {
+    "rationale": Question(
+        """\
+You explain single motions of a robot, for training another robot.
+The images show the scene NOW, before the commanded motion has begun. The command is what happens in the NEXT second.
+Reply with JSON that has two strings:
+"seen": only what the images show now: where the gripper is relative to the objects, and any contact.
+"rationale": one or two sentences on why the command suits that state: name the gripper-object relation, the contact \
+or affordance, and the immediate physical effect that the motion will have.
+Never describe a commanded grasp, release or contact as already done. Do not repeat the command's numbers.""",
+        _object(seen=TEXT, rationale=TEXT),
+        Rationale,
+        "labels",
+        ("seen", "rationale"),
+    ),
+    "grounding": Question(
+        f"""\
+You describe one moment of a manipulation task, for training a robot. The command is what happens in the NEXT second.
+Reply with JSON that has:
+"subtask": the step of the task that is under way, in a few words that begin with a verb, such as "grasp the cup".
+"objects": up to {MAX_OBJECTS} objects in the image that matter to the task. Each has a short "name", and a "box" of \
+[y_min, x_min, y_max, x_max], from 0 to {GRID} over the image's height and width.""",
+        _object(subtask=TEXT, objects=_list(_object(name=TEXT, box=_list({"type": "number"})))),
+        Grounding,
+        "grounding",
+        ("boxes", "subtask"),
+        every=2,
+        cameras=1,
+    ),
+}

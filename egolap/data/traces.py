@@ -1,0 +1,29 @@
+"""Where each tool will be over the next second, as the base camera sees it now (§4.4)."""
+
+import numpy as np
+from jaxtyping import Float
+
+from egolap.data.episode import Episode, Lens
+from egolap.language import grounding
+
+SECONDS = np.arange(1, 6) / 5
+NEAREST_M = 0.01  # in front of the lens
+
+
+def project(lens: Lens, points: Float[np.ndarray, "T *shape 3"]) -> Float[np.ndarray, "T *shape 2"]:
+    """To (y, x), as shares of the image, through a pinhole. A point behind the camera gives NaN."""
+    origin, axes = lens.pose
+    forward, left, up = np.moveaxis((points.reshape(len(points), -1, 3) - origin[:, None]) @ axes, -1, 0)
+    slopes = -np.stack([left, up], axis=-1) / np.where(forward > NEAREST_M, forward, np.nan)[..., None]
+    return ((slopes * lens.focal + lens.centre) / lens.size)[..., ::-1].reshape(*points.shape[:-1], 2)
+
+
+def traces(episode: Episode, lens: Lens) -> list[str]:
+    """Past the episode's end, its last position repeats."""
+    known, positions = np.arange(len(episode.grippers)), episode.positions_m
+    if episode.tracked is not None:
+        positions = np.where(episode.tracked[..., None], positions, np.nan)
+    times = known[:, None] + SECONDS * episode.fps
+    later = np.stack([np.interp(times, known, axis) for axis in positions.reshape(len(known), -1).T], axis=-1)
+    paths = later.reshape(*times.shape, -1, 3).swapaxes(1, 2)
+    return [grounding.write_trace(points, lens.size) for points in project(lens, paths)]

@@ -1,0 +1,1 @@
+"""Experiments: many runs, and which of them won."""

@@ -1,0 +1,78 @@
+"""What runs are compared by. Every run meets the same observations, layouts and random numbers."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from egolap import files
+from egolap.checkpoints import manifest
+from egolap.config.closed_loop import SimConfig
+from egolap.data.mixture import Mixture
+from egolap.evaluation import heldout, retrieval
+from egolap.orchestrator import closed_loop
+from egolap.runs.folder import RunFolder
+
+
+class Metric(NamedTuple):
+    title: str
+    higher_is_better: bool = False
+
+
+METRICS = {
+    "success": Metric("Success in simulation", True),
+    "progress": Metric("Progress in simulation", True),
+    "sampled_cost": Metric("Held-out sampled cost"),
+    "greedy_cost": Metric("Held-out greedy cost"),
+    "invalid_rate": Metric("Held-out invalid rate"),
+    "flow_loss": Metric("Held-out flow loss"),
+    "robot_to_human_r1": Metric("Robot to human R@1", True),
+    "robot_to_human_mrr": Metric("Robot to human MRR", True),
+    "human_to_robot_r1": Metric("Human to robot R@1", True),
+    "human_to_robot_mrr": Metric("Human to robot MRR", True),
+}
+
+
+class Values(NamedTuple):
+    values: Float[np.ndarray, " N"]
+    episodes: Int[np.ndarray, " N"]  # values that share one are not independent
+
+
+@dataclass(frozen=True, kw_only=True)
+class Protocol:
+    """How each run is measured."""
+
+    data: files.PathLike
+    observations: int
+    sim: SimConfig | None = None
+    retrieval: files.PathLike | None = None  # a mixture of robots and people
+
+    def measure(self, runs: Sequence[RunFolder]) -> list[dict[str, Values]]:
+        found = [_named(heldout.measure_once(run, self.data, self.observations)) for run in runs]
+        if self.retrieval:
+            for run, own in zip(runs, found, strict=True):
+                own |= _retrieval(run, self.retrieval, min(self.observations, retrieval.OBSERVATIONS))
+        if self.sim:
+            for result, own in zip(closed_loop.measure_all([run.path for run in runs], self.sim), found, strict=True):
+                column = {
+                    key: np.array([each[key] for each in result.episodes]) for key in ("success", "progress", "seed")
+                }
+                # The tasks of one seed have much the same layout.
+                own |= {key: Values(1.0 * column[key], column["seed"]) for key in ("success", "progress")}
+        return found
+
+
+def _retrieval(run: RunFolder, data: files.PathLike, observations: int) -> dict[str, Values]:
+    checkpoint = manifest.find(run.path)
+    measure = functools.partial(retrieval.measure, checkpoint, Mixture(data), observations)
+    found = retrieval.by_direction(heldout.kept(run, checkpoint, data, f"retrieval-{observations}", measure))
+    return {key: each for name, measures in found.items() for key, each in _named(measures, f"{name}_").items()}
+
+
+def _named(measures: heldout.Measures, prefix: str = "") -> dict[str, Values]:
+    return {
+        prefix + key: Values(each, measures["episode"]) for key, each in measures.items() if prefix + key in METRICS
+    }

@@ -1,0 +1,94 @@
+"""OAT as a codec: training it, and using it frozen."""
+
+import functools
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+import safetensors.numpy
+from jaxtyping import Float
+from tqdm import tqdm
+
+from egolap import files
+from egolap.config.codecs import OatConfig
+from egolap.config.jobs import RoleConfig
+from egolap.config.model import ACTION_SIZE, CHUNK_STEPS
+from egolap.errors import JobError
+from egolap.model.layers import scope
+from egolap.model.weights import initialise
+from egolap.targets import autoencoder
+from egolap.targets.fast import Chunk
+from egolap.training.mesh import Mesh
+from egolap.training.optimizer import Optimizer
+
+SETTINGS, WEIGHTS = "oat.json", "oat.safetensors"
+SAVE_EVERY = 1000
+log = logging.getLogger(__name__)
+
+
+class Oat:
+    """It runs on the CPU, so that a loader's thread never comes between an accelerator's collectives."""
+
+    FILES = (SETTINGS, WEIGHTS)
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        config, self._weights = OatConfig.model_validate_json(files[SETTINGS]), safetensors.numpy.load(files[WEIGHTS])
+        if {k: v.shape for k, v in self._weights.items()} != {
+            k: v.shape for k, v in autoencoder.layout(config).items()
+        }:
+            raise ValueError("its weights do not fit its settings")
+        self.files, self.size, self._levels, self._tokens = (
+            files,
+            math.prod(config.levels),
+            config.levels,
+            config.tokens,
+        )
+        self._encode = jax.jit(functools.partial(autoencoder.encode, config))
+        self._decode = jax.jit(functools.partial(autoencoder.decode, config))
+
+    def encode(self, chunks: Sequence[Chunk]) -> list[list[int]]:
+        digits = np.asarray(self._encode(self._placed, _widened(chunks))).astype(int)
+        return np.ravel_multi_index(tuple(np.moveaxis(digits, -1, 0)), self._levels).tolist()
+
+    def decode(self, codes: Sequence[Sequence[int]], columns: int) -> Float[np.ndarray, "B steps action"]:
+        """Each row may be only the beginning of a chunk's tokens."""
+        whole = np.array([[*row, *[0] * (self._tokens - len(row))] for row in codes])
+        digits = np.stack(np.unravel_index(whole, self._levels), axis=-1).astype(np.float32)
+        return np.asarray(self._decode(self._placed, digits, np.array(list(map(len, codes)))))[..., :columns]
+
+    @functools.cached_property
+    def _placed(self) -> dict[str, jax.Array]:
+        """Not before it is used: a driver that only checks the codec must leave the devices alone."""
+        return jax.device_put(self._weights, jax.local_devices(backend="cpu")[0])
+
+
+def train(config: OatConfig, chunks: Sequence[Chunk], state: Path) -> dict[str, bytes]:
+    """Saves to `state` as it goes, and resumes from it to the same bits."""
+    data, mesh = _widened(chunks), Mesh.claim("codec", RoleConfig())
+    saved = mesh.place(safetensors.numpy.load_file(state) if state.exists() else {})
+    first = scope(saved, "current") or mesh.place(initialise(autoencoder.layout(config), config.seed))
+    optimizer, done = Optimizer(config.optimizer, mesh, first, saved), int(saved.get("adam.count", 0))
+    gradient = mesh.jit(jax.value_and_grad(functools.partial(autoencoder.loss, config)), mostly_prefix=True)
+    for step in tqdm(range(done + 1, config.steps + 1), "oat", config.steps, initial=done, disable=None):
+        rng = np.random.default_rng([config.seed, step])
+        batch, key = data[rng.integers(len(data), size=config.batch_size)], rng.integers(2**32, size=2, dtype=np.uint32)
+        loss, gradients = gradient(optimizer.weights, batch, key)
+        if optimizer.apply(gradients)["skipped"]:
+            raise JobError(f"the update of step {step} was not finite; lower optimizer.learning_rate")
+        if step % SAVE_EVERY == 0:
+            current = {f"current.{name}": value for name, value in optimizer.weights.items()}
+            files.write_atomic(files.path(state), safetensors.numpy.save(jax.device_get(optimizer.moments() | current)))
+            log.info("oat step %d of %d: loss %.4g", step, config.steps, loss)
+    weights = safetensors.numpy.save(jax.device_get(optimizer.weights))
+    return {SETTINGS: config.model_dump_json(indent=1).encode(), WEIGHTS: weights}
+
+
+def _widened(chunks: Sequence[Chunk]) -> Float[np.ndarray, "B steps size"]:
+    """A single arm takes the first seven columns."""
+    wide = np.zeros((len(chunks), CHUNK_STEPS, ACTION_SIZE), np.float32)
+    for row, chunk in zip(wide, chunks, strict=True):
+        row[:, : chunk.shape[1]] = chunk
+    return wide
