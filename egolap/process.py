@@ -1,9 +1,12 @@
 """Settings of the whole process. They take effect only if made before JAX starts its threads."""
 
 import ctypes
+import multiprocessing
 import os
 import platform
+import signal
 import sys
+import threading
 
 import platformdirs
 
@@ -49,6 +52,18 @@ def keep_large_blocks() -> None:
     """For calls so short that even fresh huge pages take a tenth of their time."""
     if _GLIBC:
         ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 1 << 29)
+
+
+def follow_parent() -> None:
+    """For a pool's worker: the parent answers Ctrl-C, and its end is the worker's."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def cores() -> int:

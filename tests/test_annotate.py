@@ -26,7 +26,11 @@ class Endpoint(BaseHTTPRequestHandler):
             server.busy.append(server.busy[-1] + 1)
         time.sleep(0.02)
         command = request["messages"][1]["content"][-1]["text"].rpartition("Command: ")[2]
-        content = "Sure!" if fault == "prose" else json.dumps({"seen": "grey", "rationale": f"so {command}"})
+        answer = {"seen": "grey", "rationale": f"so {command}"}
+        if "y_min" in request["messages"][0]["content"]:
+            box = [0, 0, 2000, 10] if fault == "outside" else [1000, 250, 0, 500]
+            answer = {"subtask": command.split(", ")[-1], "objects": [{"name": "cup", "box": box}]}
+        content = "Sure!" if fault == "prose" else json.dumps(answer)
         reply = {"choices": [{"message": {"content": content}}]}
         body = json.dumps({"error": self.headers["Authorization"]} if isinstance(fault, int) else reply).encode()
         with server.lock:
@@ -85,6 +89,15 @@ def test_labels_reach_a_copy_despite_faults_with_bounded_concurrency(annotate, s
     ]
     assert not any(window.rationale for window in labelled.heldout)
     assert snapshot(tmp_path / "set") == before
+
+
+def test_boxes_and_subtasks_come_at_every_other_anchor(annotate, server, tmp_path):
+    server.faults = ["outside"]
+    assert annotate("labels=grounding", "concurrency=1")["labelled"] == 4 and len(server.requests) == 5
+    labelled = Dataset(tmp_path / "out")
+    assert [labelled.train[frame].subtask for frame in (0, 14, 15)] == ["open gripper"] * 2 + ["close gripper"]
+    assert labelled.train[3].boxes == "cup<loc0256><loc0256><loc0768><loc0512>"  # the image is twice as wide as high
+    assert not labelled.train[3].rationale and "model-labelled by m" in labelled.info.notes[-1]
 
 
 def test_a_resume_pays_for_nothing_twice_and_the_key_is_never_shown(annotate, server, tmp_path):

@@ -123,6 +123,19 @@ def test_optimizer_equals_torch_and_refuses_a_non_finite_gradient():
     np.testing.assert_allclose(state.weights["w"], theirs.detach(), rtol=1e-5)
 
 
+def test_muon_evens_the_singular_values_of_a_kernels_step_and_leaves_the_rest_to_adam():
+    gradient = np.random.default_rng(0).normal(0.5, 1, (8, 32)).astype(np.float32)
+    zeros = dict.fromkeys(["a.kernel", "embedding"], 0 * gradient)
+    config = OptimizerConfig(learning_rate=1, warmup_steps=0, epsilon=1e-15, muon=True)
+    state = optimizer.State(zeros, optax.scale_by_adam().init(zeros))
+    moved = optimizer.step(config, state, dict.fromkeys(zeros, gradient))[0].weights
+    np.testing.assert_allclose(moved["embedding"], -np.sign(gradient), atol=1e-3)
+    left, _, right = np.linalg.svd(-np.sign(gradient), full_matrices=False)
+    values = left.T @ moved["a.kernel"] @ right.T / (0.2 * 32**0.5)
+    np.testing.assert_allclose(values, np.diag(np.diag(values)), atol=1e-3)
+    np.testing.assert_allclose(np.diag(values), 1, atol=0.33)  # five iterations get no closer
+
+
 def test_average_holds_nothing_of_the_initial_weights():
     average = {"w": 1000.0}
     for step, value in enumerate([1.0, 2.0, 4.0], 1):

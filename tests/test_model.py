@@ -174,6 +174,16 @@ def test_pretraining_loss_and_knowledge_insulation(network, large, monkeypatch):
     assert accumulate(zeros, WEIGHTS, other)[1]["flow_loss"] != metrics["flow_loss"]
 
 
+def test_without_insulation_the_flow_loss_trains_the_trunk():
+    config = PretrainConfig(batch_size=2, augmentation=UNCHANGED, insulation=False, text_weight=0)
+    accumulate = jax.jit(functools.partial(loss.accumulate, MODEL, config, jax.tree.map(np.zeros_like, HOST)))
+    name = "vision.projector.kernel"
+    gradient = accumulate(WEIGHTS, EXAMPLES)[0][name]
+    nudge = 0.01 * gradient / np.linalg.norm(gradient)
+    up, down = (accumulate(WEIGHTS | {name: WEIGHTS[name] + each}, EXAMPLES)[1]["loss"] for each in (nudge, -nudge))
+    assert up - down == pytest.approx(0.02 * np.linalg.norm(gradient), rel=0.02)
+
+
 def test_default_sizes_are_paligemmas():
     layout = weights.layout(ModelConfig())
     assert weights.count(scope(layout, "vision")) == 414_803_696

@@ -55,7 +55,10 @@ def simulate(
     """Make a set of scripted demonstrations in the simulated suite."""
     from egolap.sim import demonstrations
 
-    show(demonstrations.simulate(episodes, out, tasks.split(","), embodiment).summary(), as_json)
+    show(
+        demonstrations.simulate(episodes, out, tasks.split(","), embodiment, processes=episodes > 100).summary(),
+        as_json,
+    )
 
 
 @data_app.command()

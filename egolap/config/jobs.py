@@ -23,6 +23,8 @@ class OptimizerConfig(Settings):
     epsilon: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 1e-4
     clip_norm: PositiveFloat = 1.0
+    muon: bool = False
+    """Orthogonalise each matrix's step, as Muon does. A model that starts from scratch learns to see much sooner."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:

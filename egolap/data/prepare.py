@@ -2,10 +2,12 @@
 
 import collections
 import contextlib
+import functools
 import logging
+import multiprocessing
 import shutil
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +66,7 @@ Workers = Callable[[Order, Sequence[int]], Generator[Entry, None, None]]
 
 
 def on_this_machine(order: Order, indices: Sequence[int]) -> Generator[Entry, None, None]:
-    yield from _in_threads(Preparer(order).write, indices)
+    yield from _on_all_cores(Preparer(order).write, indices)
 
 
 def prepare(
@@ -121,16 +123,12 @@ def write_set(
     layout: Layout,
     out: files.PathLike,
     rationale_source: str = "",
+    processes: bool = False,
 ) -> dataset.Dataset:
-    """From your own episodes. `read` is called from one thread for each core."""
-
-    def write(index: int) -> Entry:
-        episode = read(index)
-        return writing.write_episode(episode, layout, folder, hold_out and episode.index % layout.holdout_every == 0)
-
+    """From your own episodes. `read` is called from one thread for each core; or, pickled, from `processes`."""
     with files.new_folder(out) as folder:
-        hold_out = _holds_out(indices, layout)
-        entries = list(tqdm(_in_threads(write, indices), "episodes", len(indices), disable=None))
+        write = functools.partial(_write, read, layout, folder, _holds_out(indices, layout))
+        entries = list(tqdm(_on_all_cores(write, indices, processes), "episodes", len(indices), disable=None))
         if len({entry.episode for entry in entries}) < len(entries):
             raise UserError("two episodes have the same index; give each its own")
         writing.finish(folder, entries, layout, name=name, rationale_source=rationale_source)
@@ -156,6 +154,11 @@ def relabel(
         writing.write_info(folder, pa.Table.from_pylist(entries), **info)
 
 
+def _write(read: Callable[[int], Episode], layout: Layout, folder: Path, hold_out: bool, index: int) -> Entry:
+    episode = read(index)
+    return writing.write_episode(episode, layout, folder, hold_out and episode.index % layout.holdout_every == 0)
+
+
 def _holds_out(indices: Iterable[int], layout: Layout) -> bool:
     """Not if that would leave nothing to train on."""
     return any(index % layout.holdout_every for index in indices)
@@ -166,14 +169,15 @@ def _check_cameras(spec: Spec, entries: Sequence[Entry]) -> None:
         raise UserError(f"the {camera} camera is black in every episode; correct the spec, or add --partial to drop it")
 
 
-def _in_threads(write: Callable[[int], Entry], indices: Sequence[int]) -> Iterator[Entry]:
-    """Results in order, with few waiting. The decoders and encoders release the interpreter's lock."""
-    threads = min(32, process.cores())
-    pool, waiting = ThreadPoolExecutor(threads), collections.deque[Future[Entry]]()
+def _on_all_cores(write: Callable[[int], Entry], indices: Sequence[int], processes: bool = False) -> Iterator[Entry]:
+    """Results in order, with few waiting. Threads serve decoders and encoders, which release the interpreter's lock."""
+    cores, waiting = min(32, process.cores()), collections.deque[Future[Entry]]()
+    spawn = multiprocessing.get_context("spawn")
+    pool = ProcessPoolExecutor(cores, spawn, process.follow_parent) if processes else ThreadPoolExecutor(cores)
     try:
         for index in indices:
             waiting.append(pool.submit(write, index))
-            if len(waiting) > 4 * threads:
+            if len(waiting) > 4 * cores:
                 yield waiting.popleft().result()
         yield from (future.result() for future in waiting)
     finally:

@@ -183,6 +183,8 @@ class Spec(Layout):
             raise ValueError("give one or two arms, or else two hands, left first")
         if (self.hands or self.frame == "head") and not self.head:
             raise ValueError("hands, and the head frame, need the head's pose")
+        if self.lens and "base" not in self.cameras:
+            raise ValueError("a lens is the base camera's, and there is none")
         if self.lens and bool(self.lens.fixed) == bool(self.lens.pose or (self.head and not self.lens.fixed)):
             raise ValueError("a lens needs one of `pose`, `fixed` and the head's pose")
         return self

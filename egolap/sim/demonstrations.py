@@ -1,5 +1,6 @@
 """Demonstrations as a training set, by the robot or by hands under a moving head camera."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,9 +23,13 @@ CLEAN_EPISODES = 3  # the first begin at home, so that even the smallest set sho
 
 
 def simulate(
-    episodes: int, out: files.PathLike, names: Sequence[str] = ("block-on-plate",), embodiment: str = "robot"
+    episodes: int,
+    out: files.PathLike,
+    names: Sequence[str] = ("block-on-plate",),
+    embodiment: str = "robot",
+    processes: bool = False,
 ) -> Dataset:
-    """The tasks take turns."""
+    """The tasks take turns. `processes` are quicker than threads, but they import the main module again."""
     chosen = tasks.select(list(names))
     if unknown := [name for name in chosen if name not in tasks.TASKS]:
         raise UserError(f"there is no demonstrator for {unknown[0]}; choose from {', '.join(tasks.TASKS)}")
@@ -32,11 +37,12 @@ def simulate(
         raise UserError(f"simulate from 1 to {MAX_EPISODES} episodes")
     # Every eleventh is held out, so that each task of the 14, or of a family, has its turn.
     layout = Layout(frame="base" if embodiment == "robot" else "head", image_size=IMAGE_SIZE, holdout_every=11)
+    read = functools.partial(_episode, chosen, embodiment)
+    return write_set(f"tabletop-{embodiment}", range(episodes), read, layout, out, "simulator state", processes)
 
-    def read(index: int) -> Episode:
-        return demonstrate(Tabletop(chosen[index % len(chosen)], embodiment), index)[0]
 
-    return write_set(f"tabletop-{embodiment}", range(episodes), read, layout, out, "simulator state")
+def _episode(names: Sequence[str], embodiment: str, index: int) -> Episode:
+    return demonstrate(Tabletop(names[index % len(names)], embodiment), index)[0]
 
 
 def begin(world: Tabletop, index: int) -> dict[str, Any]:

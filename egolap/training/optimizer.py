@@ -13,7 +13,7 @@ from egolap.config.jobs import OptimizerConfig
 from egolap.model.layers import Weights, scope
 from egolap.training.mesh import Mesh
 
-FINAL_RATE = 0.05
+FINAL_RATE, ADAM_RMS = 0.05, 0.2
 LONGEST_DIRECTION = 1e9  # far above the norm of any that Adam gives
 
 
@@ -31,11 +31,21 @@ def learning_rate(config: OptimizerConfig, count: Array) -> Float[Array, ""]:
     return rate * decay(jnp.maximum(0, count + 1 - config.warmup_steps))
 
 
+def orthogonal(matrices: Weights) -> Weights:
+    """Muon: each matrix with its singular values made about equal, at the size that Adam's steps usually have."""
+    axes = dict.fromkeys(matrices, optax.contrib.MuonDimensionNumbers())
+    muon = optax.contrib.scale_by_muon(beta=0, nesterov=False, weight_dimension_numbers=axes)
+    evened, _ = muon.update(matrices, muon.init(matrices))
+    return jax.tree.map(lambda each: ADAM_RMS * max(each.shape) ** 0.5 * each, evened)
+
+
 def step(config: OptimizerConfig, state: State, gradients: Weights) -> tuple[State, dict[str, Array]]:
     """One update, or none if the gradient or the result is not finite."""
     norm, rate = optax.tree.norm(gradients), learning_rate(config, state.adam.count)
     clipped = optax.tree.scale(jnp.minimum(1, config.clip_norm / norm), gradients)
     direction, adam = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon).update(clipped, state.adam)
+    if config.muon:
+        direction |= orthogonal({name: each for name, each in direction.items() if name.endswith(".kernel")})
     weights = jax.tree.map(lambda w, d: w - rate * (d + config.weight_decay * w), state.weights, direction)
     # A bound on the result, from what is known before it. Testing the result itself would hold both states at once.
     reach = optax.tree.norm(state.weights) * (1 + rate * config.weight_decay) + rate * LONGEST_DIRECTION

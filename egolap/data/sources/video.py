@@ -39,7 +39,7 @@ def timeline(file: Path, modified: int) -> Timeline:
 def pictures(file: Path, size: int, first_tick: int | None = None, count: int | None = None) -> Iterator[bytes]:
     with reading(file, av.FFmpegError), av.open(file) as video:
         stream = video.streams.video[0]
-        stream.thread_count = 1  # each core has an episode of its own
+        stream.codec_context.thread_count = 1  # each core has an episode of its own
         frames = video.decode(stream)
         if first_tick is not None:
             video.seek(first_tick, stream=stream)
