@@ -6,6 +6,8 @@ from pathlib import Path
 
 from egolap.config.base import Settings
 from egolap.config.closed_loop import SimConfig
+from egolap.config.codecs import FastConfig, OatConfig
+from egolap.config.grid import GridConfig
 from egolap.config.jobs import GrpoConfig, JobConfig, PretrainConfig
 
 PAGE = Path(__file__).with_suffix(".md")
@@ -21,9 +23,11 @@ INTRODUCTION = """\
 | `cr5` | One arm with a wrist camera, trained from scratch on a CPU. |
 | `tabletop` | The [simulated suite](simulation.md), trained from scratch on a CPU. |
 | `paper` | The paper's sizes and recipe, from PaliGemma, on a TPU pod with GPU samplers. |
+| `abc-vla` | The same sizes with no text, as the [in-domain baseline](baselines.md). |
+| `grid` | The [paper's systems](baselines.md#the-grid) on two simulated tasks. |
 
 One file can serve both commands. What it `extends` comes first, then its top-level keys, then its table for the
-command, then the overrides.
+command, then the overrides. The tables `[fast]`, `[oat]` and `[grid]` do not take top-level keys.
 
 ```toml
 extends = "cr5"
@@ -53,6 +57,8 @@ def render() -> str:
     for schema in (PretrainConfig, GrpoConfig):
         tables[f"`{schema.COMMAND}`"] = [row for key, row in rows(schema()) if key not in common]
     tables["`eval --sim`"] = [row for _, row in rows(SimConfig())]
+    for title, settings in {"codec fast": FastConfig(), "codec oat": OatConfig(), "grid": GridConfig()}.items():
+        tables[f"`{title}`"] = [row for _, row in rows(settings)]
     header = ["| Key | Default | Meaning |", "|---|---|---|"]
     return "\n".join(
         [INTRODUCTION, *("\n".join([f"## {name}\n", *header, *lines, ""]) for name, lines in tables.items())]

@@ -172,7 +172,9 @@ def test_the_grid_trains_compares_and_resumes(tmp_path):
     result = here(*job)
     assert [arm["name"] for arm in result["arms"]] == arms
     assert ["greedy_cost" in arm for arm in result["arms"]] == [True, False, False]
-    assert all(0 < arm["human_to_robot_mrr"]["mean"] <= 1 and "low" in arm["flow_loss"] for arm in result["arms"][1:])
+    assert all(
+        0 < arm["human_to_robot_mrr"]["mean"] <= 1 and "interval" in arm["flow_loss"] for arm in result["arms"][1:]
+    )
     cards = [manifest.find(tmp_path / "seed-0" / arm).card for arm in arms]
     assert [(card.actions, len(card.embodiments)) for card in cards] == [("language", 2), ("oat", 1), ("none", 1)]
     assert len(Codec(cards[0].tokenizer, cards[0].conventions).encode("<loc0001><loc1023>")) == 2
