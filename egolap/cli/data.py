@@ -55,10 +55,8 @@ def simulate(
     """Make a set of scripted demonstrations in the simulated suite."""
     from egolap.sim import demonstrations
 
-    show(
-        demonstrations.simulate(episodes, out, tasks.split(","), embodiment, processes=episodes > 100).summary(),
-        as_json,
-    )
+    worthwhile = episodes > 100  # a process takes a second to start
+    show(demonstrations.simulate(episodes, out, tasks.split(","), embodiment, worthwhile).summary(), as_json)
 
 
 @data_app.command()

@@ -132,6 +132,10 @@ class JobConfig(Command):
     validation: ValidationConfig = ValidationConfig()
     wandb: WandbConfig = WandbConfig()
 
+    def due(self, step: int, every: int) -> bool:
+        """What is done every so many steps is also done after the last."""
+        return every > 0 and (step % every == 0 or step == self.steps)
+
 
 class AugmentationConfig(Settings):
     crop: Annotated[float, Field(ge=0.5, le=1)] = 0.95

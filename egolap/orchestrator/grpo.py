@@ -54,8 +54,7 @@ def compete(site: Site, config: GrpoConfig, run: OpenRun, step: int) -> None:
     if config.sim.every:
         from egolap.orchestrator.closed_loop import keep_best  # only this needs Gymnasium
 
-        due = step % config.sim.every == 0 or step == config.steps
-        for each in dict.fromkeys([0, step * due]):
+        for each in dict.fromkeys([0, step * config.due(step, config.sim.every)]):
             keep_best(site, config.cluster, run.folder, config.sim, each)
 
 
@@ -108,10 +107,10 @@ class GrpoJob(Job):
         compete(self.site, self.config, self.run, step)
 
     def wants_save(self, step: int) -> bool:
-        return super().wants_save(step) or self._due(step, self.config.sim.every)
+        return super().wants_save(step) or self.config.due(step, self.config.sim.every)
 
     def saved(self, step: int) -> None:
-        if self._due(step, self.config.sim.every):
+        if self.config.due(step, self.config.sim.every):
             self.call_learner(self.LEARNER.wait)
             compete(self.site, self.config, self.run, step)
 

@@ -53,7 +53,7 @@ class Job(abc.ABC):
         """Called once the learner holds the state after `step`."""
 
     def wants_save(self, step: int) -> bool:
-        return self._due(step, self.config.checkpoint.every)
+        return self.config.due(step, self.config.checkpoint.every)
 
     def saved(self, step: int) -> None:  # noqa: B027
         """Called once a save that was due has begun."""
@@ -116,7 +116,7 @@ class Job(abc.ABC):
                 for step in range(done + 1, config.steps + 1):
                     self.keep_watch()
                     row = self.step(step)
-                    if self._due(step, config.validation.every) and len(self.run.dataset.heldout):
+                    if config.due(step, config.validation.every) and len(self.run.dataset.heldout):
                         row |= {f"heldout_{name}": value for name, value in self.validate(step).items()}
                     self.run.check_lock()
                     clock, before = time.monotonic(), clock
@@ -144,9 +144,6 @@ class Job(abc.ABC):
             for rank, worker in enumerate(self.learners)
         ]
         collect(self.learners, calls, seconds)
-
-    def _due(self, step: int, every: int) -> bool:
-        return every > 0 and (step % every == 0 or step == self.config.steps)
 
     def _save(self, step: int) -> int:
         self.run.folder.flush()
