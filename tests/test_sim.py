@@ -145,7 +145,33 @@ class Luck(Tabletop):
         return seen, 0.0, True, False, {"success": int(abs(float(action[0])) * 1e7) % 2 == 0}
 
 
+class Novelty(Tabletop):
+    """One in which every policy succeeds but the first that it meets."""
+
+    def step(self, action):
+        seen, *_ = super().step(action)
+        return seen, 0.0, True, False, {"success": FIRST.setdefault(self.np_random_seed, action[0]) != action[0]}
+
+
+FIRST = {}
 gymnasium.register("Luck-v0", functools.partial(Luck, "pick-ball"))
+gymnasium.register("Novelty-v0", functools.partial(Novelty, "pick-ball"))
+
+
+def episodes_won(wins, task="a"):
+    return [{"task": task, "seed": seed, "success": seed < wins, "progress": seed / 100} for seed in range(100)]
+
+
+def test_tasks_that_only_repeat_each_others_layouts_narrow_no_interval():
+    one, _, both = success.summarise(*([*episodes_won(wins), *episodes_won(wins, "b")] for wins in (60, 30)))
+    for key in ("success_interval", "progress_interval", "difference_interval"):
+        np.testing.assert_allclose(both[key], one[key], atol=0.005)
+
+
+def test_the_start_gives_way_only_to_a_gain_beyond_noise():
+    start, lucky, better = map(episodes_won, (50, 52, 60))
+    assert [success.displaces(each, start, start=True) for each in (start, lucky, better)] == [False, False, True]
+    assert [success.displaces(each, lucky, start=False) for each in (start, lucky, better)] == [False, True, True]
 
 
 def test_eval_on_ray_pairs_two_checkpoints_and_films_them(sft, unbroken, tmp_path):
@@ -174,17 +200,14 @@ def test_eval_on_ray_pairs_two_checkpoints_and_films_them(sft, unbroken, tmp_pat
 
 
 def test_grpo_keeps_its_best_checkpoint_and_trains_as_before(grpo, unbroken, tmp_path):
-    sim = ["sim.every=2", "sim.tasks=test_sim:Luck-v0", "sim.episodes=8", "sim.batch=8", "fleet.actors=0"]
+    sim = ["sim.every=2", "sim.tasks=test_sim:Novelty-v0", "sim.episodes=8", "sim.batch=8", "fleet.actors=0"]
     here(*grpo, "--out", tmp_path, *sim, "steps=4")
     here(*grpo, "--out", tmp_path, *sim)
     assert outcome(tmp_path) == outcome(unbroken())
     results = {each.step: each.success for each in trials.read_all(RunFolder(tmp_path).path)}
-    assert list(results) == [0, 2, 4, 6] and len(set(results.values())) > 1
-    best = max(reversed(results), key=results.get)
-    assert manifest.saved_steps(tmp_path / "best") == [best]
-    assert (
-        here("eval", tmp_path, "--sim", "tasks=pick-can", "episodes=1", "batch=8", "max_steps=3", "workers=0")["step"]
-        == best
-    )
+    assert results == {0: 0, 2: 1, 4: 1, 6: 1} and manifest.saved_steps(tmp_path / "best") == [6]
+    manifest.step_folder(tmp_path, 6).rename(tmp_path / "aside")  # so that the newest is not the best
+    brief = ["tasks=pick-can", "episodes=1", "batch=8", "max_steps=3", "workers=0"]
+    assert here("eval", tmp_path, "--sim", *brief)["step"] == 6
     here("report", tmp_path)
     assert "data:video/webm" in (page := (tmp_path / "report.html").read_text()) and "Success in simulation" in page

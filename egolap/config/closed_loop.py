@@ -32,6 +32,6 @@ class SimConfig(Settings):
 
 class PeriodicSimConfig(SimConfig):
     every: NonNegativeInt = 0
-    """Steps between evaluations, of which the best is kept; the starting weights take part. 0 turns them off."""
+    """Steps between evaluations, of which the best is kept if it clearly beats the start. 0 turns them off."""
     episodes: Annotated[int, Field(ge=1, le=100_000)] = 20
     """For each task, on other layouts than `eval` uses."""

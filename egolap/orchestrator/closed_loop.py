@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -83,16 +84,16 @@ def measure(
 
 
 def keep_best(site: Site, settings: ClusterConfig, run: RunFolder, config: SimConfig, step: int) -> None:
-    """The holder is measured with today's settings too. A tie goes to the later."""
-    candidate = dataclasses.replace(
-        Checkpoint.open(manifest.step_folder(run.path, step) if step else run.start), step=step
-    )
+    """The holder is measured with today's settings too."""
+    trial = functools.partial(measure, site, settings, config=config, home=run.path, purpose="selection")
+    folder = manifest.step_folder(run.path, step) if step else run.start
+    candidate = dataclasses.replace(Checkpoint.open(folder), step=step)
     holder = manifest.find(run.path / manifest.BEST) if manifest.saved_steps(run.path / manifest.BEST) else None
-    ours = measure(site, settings, candidate, config, run.path, "selection").success
+    ours = trial(candidate)
     if step or not holder:
-        log.info("step %d: %.1f%% of simulated episodes succeed", step, 100 * ours)
+        log.info("step %d: %.1f%% of simulated episodes succeed", step, 100 * ours.success)
     if holder and (
-        holder.step >= step or measure(site, settings, holder, config, run.path, "selection").success > ours
+        holder.step >= step or not success.displaces(ours.episodes, trial(holder).episodes, not holder.step)
     ):
         return
     candidate.copy(manifest.step_folder(run.path / manifest.BEST, step), state=False)
