@@ -6,6 +6,7 @@ import re
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import tokenizers
 from commands import here, rows, snapshot
 from hypothesis import given
@@ -23,7 +24,7 @@ from egolap.language import grounding
 from egolap.language.tokens import Codec
 from egolap.sim import camera, demonstrations, demonstrator
 from egolap.sim.tabletop import Tabletop
-from egolap.targets import codecs, fast, oat
+from egolap.targets import autoencoder, codecs, fast, oat
 
 # The orthonormal DCT-II, from its definition.
 COSINES = np.cos(np.pi * np.outer(np.arange(30), np.arange(30) + 0.5) / 30) * np.sqrt([[1 / 30]] + [[2 / 30]] * 29)
@@ -79,7 +80,10 @@ def test_oats_first_tokens_carry_the_most_and_its_training_resumes_to_the_same_b
     assert codec.size == 1920 and codes.shape == (200, 4) and codes.min() >= 0 and codes.max() < 1920
     one, four = (np.mean((codec.decode(codes[:, :kept], 14) - chunks) ** 2) for kept in (1, 4))
     assert four < one < chunks.var(0).mean() / 3
-    assert np.mean((codec.decode(np.roll(codes, 1, 1), 14) - chunks) ** 2) > 2 * four
+    digits, weights = np.ones((3, 4, 4), np.float32), safetensors.numpy.load(whole[oat.WEIGHTS])
+    digits[1, 2:] = digits[2, 1] = 3
+    plain, beyond, within = autoencoder.decode(config, weights, digits, np.full(3, 2))
+    assert np.abs(beyond - plain).max() < 1e-6 < 1e-3 < np.abs(within - plain).max()
 
 
 @pytest.mark.parametrize("body", ["robot", "hand"])

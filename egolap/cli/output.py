@@ -20,7 +20,9 @@ def show(result: dict[str, Any], as_json: bool) -> None:
 def _text(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key} {_text(item)}" for key, item in value.items())
-    return "-" if value is None else f"{value:.4g}" if isinstance(value, float) and value < 1e4 else str(value)
+    if isinstance(value, float):
+        return format(value, ".4g" if abs(value) < 1e4 else ".0f")
+    return "-" if value is None else str(value)
 
 
 def show_comparison(result: dict[str, Any], as_json: bool) -> None:

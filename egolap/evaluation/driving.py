@@ -134,11 +134,10 @@ def _outcome(task: str, trial: Trial) -> Outcome:
 
 
 def _film(frames: list[np.ndarray], rate: int) -> bytes:
+    height, width, _ = frames[0].shape
+    options = {"crf": "30", "b": "0", "deadline": "realtime", "cpu-used": "8"}
     with av.open(buffer := io.BytesIO(), "w", "webm") as video:
-        stream: Any = video.add_stream(
-            "libvpx-vp9", rate, {"crf": "30", "b": "0", "deadline": "realtime", "cpu-used": "8"}
-        )
-        stream.height, stream.width, _ = frames[0].shape
+        stream: Any = video.add_stream("libvpx-vp9", rate, options, width=width, height=height)
         for frame in (*map(av.VideoFrame.from_ndarray, frames), None):
             video.mux(stream.encode(frame))
     return buffer.getvalue()
