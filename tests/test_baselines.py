@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -82,7 +83,7 @@ def test_oats_first_tokens_carry_the_most_and_its_training_resumes_to_the_same_b
     assert four < one < chunks.var(0).mean() / 3
     digits, weights = np.ones((3, 4, 4), np.float32), safetensors.numpy.load(whole[oat.WEIGHTS])
     digits[1, 2:] = digits[2, 1] = 3
-    plain, beyond, within = autoencoder.decode(config, weights, digits, np.full(3, 2))
+    plain, beyond, within = autoencoder.decode(config, *jax.device_put((weights, digits, np.full(3, 2))))
     assert np.abs(beyond - plain).max() < 1e-6 < 1e-3 < np.abs(within - plain).max()
 
 
