@@ -42,7 +42,7 @@ def test_dropouts_have_the_papers_rates(sft):
     dataset, count = Mixture(sft / "data"), 2000
     config, card = PretrainConfig(), manifest.find(sft).card
     target = make_target(config.target, encoder := card.encoder(dataset), "")
-    sizes = measure(config, card, dataset, target)._replace(image=8)
+    sizes = measure(config, encoder, target, dataset, image_size=8)
     generators = [np.random.default_rng(index) for index in range(count)]
     batch = make_examples(config, encoder, target, sizes, [dataset.train[0]] * count, generators)
     reasons, supervised = batch.text[:, 0] == encoder.codec.marker("reasoning")[0], batch.supervised[:, 0]

@@ -34,10 +34,8 @@ def annotate(source: files.PathLike, out: files.PathLike, config: AnnotatorConfi
     files.check_free(out)
     out.parent.mkdir(parents=True, exist_ok=True)
     file = out.with_name(f"{out.name}.labels.sqlite")
-    questions, request = (
-        {name: QUESTIONS[name] for name in config.labels},
-        [dataset.digest, config.model, config.stride_seconds],
-    )
+    questions = {name: QUESTIONS[name] for name in config.labels}
+    request = [dataset.digest, config.model, config.stride_seconds]
     columns, counts, credit = dict[str, Labels](), collections.Counter[str](), f"model-labelled by {config.model}"
     credits: dict[str, Any] = {"rationale_source": credit} if "rationale" in questions else {}
     if "grounding" in questions:

@@ -28,7 +28,8 @@ def measure(steps: int, overrides: Iterable[str]) -> dict[str, Any]:
         data = workloads.make_set(workload, 64, scratch / "set")
         card = workloads.make_checkpoint(workload, data, scratch / "start")
         encoder = card.encoder(data)
-        text = examples.measure(config, card, data, make_target(config.target, encoder, "")).text
+        target = make_target(config.target, encoder, "")
+        text = examples.measure(config, encoder, target, data, card.model.vision.image_size).text
         prompt = encoder.room(data.train).prompt_needed
         pretrain(config.model_copy(update={"data": str(data.location)}), scratch / "run", scratch / "start")
         seconds = statistics.median(row["seconds"] for row in RunFolder(scratch / "run").rows()[1:])

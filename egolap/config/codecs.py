@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from egolap.config.base import Command
 from egolap.config.jobs import Decay, OptimizerConfig
@@ -23,7 +23,7 @@ class FastConfig(Command):
 
 
 class OatOptimizerConfig(OptimizerConfig):
-    warmup_steps: Annotated[int, Field(ge=0)] = 100
+    warmup_steps: NonNegativeInt = 100
 
 
 class OatConfig(Command):

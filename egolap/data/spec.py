@@ -185,7 +185,7 @@ class Spec(Layout):
             raise ValueError("hands, and the head frame, need the head's pose")
         if self.lens and "base" not in self.cameras:
             raise ValueError("a lens is the base camera's, and there is none")
-        if self.lens and bool(self.lens.fixed) == bool(self.lens.pose or (self.head and not self.lens.fixed)):
+        if (lens := self.lens) and ((lens.fixed and lens.pose) or not (lens.fixed or lens.pose or self.head)):
             raise ValueError("a lens needs one of `pose`, `fixed` and the head's pose")
         return self
 

@@ -139,8 +139,9 @@ def _inputs(
         if config.target.grounded:
             check_grounded(dataset)
         codes = codec.size if codec else 0
-        card = cards.continued(config, source.card, dataset, codes) if source else None
-        return dataset, card or cards.from_scratch(config, dataset, codes)
+        if source:
+            return dataset, cards.continued(config, source.card, dataset, codes)
+        return dataset, cards.from_scratch(config, dataset, codes)
     assert source is not None
     if source.card.actions != "language":
         raise UserError(

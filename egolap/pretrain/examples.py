@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from egolap.checkpoints.manifest import Card
 from egolap.config.jobs import PretrainConfig
 from egolap.data import loader
 from egolap.data.dataset import Window
@@ -37,11 +36,11 @@ class Sizes(NamedTuple):
     text: int
 
 
-def measure(config: PretrainConfig, card: Card, data: Mixture, target: Target) -> Sizes:
-    encoder, windows = card.encoder(data), loader.specimens(data.train)
+def measure(config: PretrainConfig, encoder: loader.Encoder, target: Target, data: Mixture, image_size: int) -> Sizes:
+    windows = loader.specimens(data.train)
     reasons = [target.reasons(window) if config.reasoning_context else "" for window in windows]
     longest = max(len(ids) for ids, _ in map(encoder.codec.target, target.actions(windows), reasons))
-    return Sizes(data.cameras, card.model.vision.image_size, encoder.room(data.train).prompt, longest - 1)
+    return Sizes(data.cameras, image_size, encoder.room(data.train).prompt, longest - 1)
 
 
 def make_examples(

@@ -56,11 +56,9 @@ class Pretrainer:
         current = scope(saved, "current") or {name: value.copy() for name, value in self._average.items()}
         self._optimizer = optimizer.Optimizer(config.optimizer, self._mesh, current, saved)
 
-        shardings, target = (
-            self._mesh.shardings(current),
-            make_target(config.target, self._encoder, RunFolder(run).codec),
-        )
-        sizes = measure(config, card, self._dataset, target)
+        shardings = self._mesh.shardings(current)
+        target = make_target(config.target, self._encoder, RunFolder(run).codec)
+        sizes = measure(config, self._encoder, target, self._dataset, card.model.vision.image_size)
         # Validation sees whole, unchanged observations and the action alone.
         plain = config.model_copy(update={"augmentation": UNCHANGED, "reasoning_context": 0.0})
         self._examples, self._plain_examples = (

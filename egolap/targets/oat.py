@@ -40,12 +40,8 @@ class Oat:
             k: v.shape for k, v in autoencoder.layout(config).items()
         }:
             raise ValueError("its weights do not fit its settings")
-        self.files, self.size, self._levels, self._tokens = (
-            files,
-            math.prod(config.levels),
-            config.levels,
-            config.tokens,
-        )
+        self.files, self.size = files, math.prod(config.levels)
+        self._levels, self._tokens = config.levels, config.tokens
         self._encode = jax.jit(functools.partial(autoencoder.encode, config))
         self._decode = jax.jit(functools.partial(autoencoder.decode, config))
 
