@@ -5,12 +5,15 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
 import time
 
 import numpy as np
 import psutil
 import pytest
 from commands import alive, egolap, finish, here, launch, outcome, role_pid, rows, wait_for
+
+from egolap.orchestrator.workers import LocalWorker, WorkerLostError
 
 long = pytest.mark.long
 ROLES = ["driver", "learner 0", "actor 0", "reward service"]
@@ -23,7 +26,11 @@ def slow(group):
 
 
 def hangs(group):
-    time.sleep(1000)
+    """Inside JAX, as a sampler is when its job fails. Python cannot end such a thread without aborting."""
+    import jax.numpy as jnp
+
+    while True:
+        jnp.ones((200, 200)).sum().block_until_ready()
 
 
 @pytest.fixture
@@ -94,6 +101,25 @@ def test_with_no_room_for_an_actor_the_job_ends_with_a_message(job):
 def test_a_reward_function_that_hangs_is_named(job):
     settings = ["fleet.actors=0", "rewards.function=test_fleet:hangs", "rewards.seconds=0.5"]
     assert "test_fleet:hangs" in egolap(*job, *settings, status=1).stderr
+
+
+def test_a_local_worker_can_be_killed_while_a_call_is_starting(monkeypatch):
+    worker, starting, start, done = LocalWorker("actor"), threading.Event(), threading.Thread.start, []
+    worker.build(5, list)
+
+    def start_late(thread):
+        starting.set()
+        time.sleep(0.1)
+        start(thread)
+
+    caller = threading.Thread(target=worker.submit, args=(lambda _: time.sleep(0.1) or done.append(1),))
+    monkeypatch.setattr(threading.Thread, "start", start_late)
+    start(caller)
+    starting.wait()
+    worker.kill()
+    assert done == [1]
+    with pytest.raises(WorkerLostError, match="stopped"):
+        worker.call(5, len)
 
 
 @pytest.mark.parametrize(("number", "actors"), [(signal.SIGTERM, 0), pytest.param(signal.SIGINT, 1, marks=long)])

@@ -7,6 +7,7 @@ from egolap import process
 from egolap.errors import JobError, StoppedError, UserError
 
 
+@process.leaving_calls_behind()
 def main() -> None:
     process.restart_with_huge_pages()
     process.tune()

@@ -9,6 +9,7 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from egolap import process
 from egolap.config.jobs import RoleConfig
 from egolap.errors import JobError
 
@@ -86,21 +87,25 @@ class Site:
 class LocalWorker(Worker):
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._holder = Holder()
+        self._holder: Holder | None = Holder()
         self._thread: threading.Thread | None = None
+        self._lock = threading.Lock()  # one thread may kill while another submits
 
     def submit(self, method: Callable[..., Any], *args: Any) -> Future[Any]:
         future: Future[Any] = Future()
 
-        def run() -> None:
+        def run(holder: Holder) -> None:
             try:
-                future.set_result(self._holder.invoke(method, args))
+                future.set_result(holder.invoke(method, args))
             except BaseException as error:
                 future.set_exception(error)
 
-        # A daemon, so that a call that hangs cannot keep the process alive.
-        self._thread = threading.Thread(target=run, name=self.name, daemon=True)
-        self._thread.start()
+        with self._lock:
+            if self._holder is None:
+                future.set_exception(WorkerLostError(f"{self.name} was stopped"))
+            else:
+                (thread := process.Abandonable(target=run, args=(self._holder,), name=self.name, daemon=True)).start()
+                self._thread = thread
         return future
 
     def locate(self, seconds: float) -> str:
@@ -108,6 +113,7 @@ class LocalWorker(Worker):
         return ""
 
     def kill(self) -> None:
+        with self._lock:
+            self._holder = None
         if self._thread:
             self._thread.join(LEAVE_SECONDS)
-        self._holder = Holder()
