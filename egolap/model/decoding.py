@@ -35,7 +35,7 @@ class Completions(NamedTuple):
 
 class State(NamedTuple):
     out: Completions
-    cache: Layers
+    cache: Layers  # flipped
     twins: Int[Array, "B G"]  # the first completion that has the same tokens
     t: Int[Array, ""]
 
@@ -52,34 +52,35 @@ def decode(
 ) -> Completions:
     """Continue `marker`. The randomness is all in `uniforms`: one number for each token that may be drawn."""
     (b, g, limit), prefix = uniforms.shape, prefix.before(marker[:1])
-    given, slots = len(marker), jnp.arange(len(marker) + limit - 1)
+    given, slots = len(marker), len(marker) + limit - 1
     widths = [*(int(g * share) for share in WIDTHS if merge and g * share >= NARROWEST), g]
 
-    def feed(cache: Layers, tokens: Int[Array, "B R N"], slot: Int[Array, ""]) -> tuple[Array, Layers]:
-        offsets = (slot + jnp.arange(tokens.shape[-1]))[None, None]
-        mask = slots <= offsets[..., None]
-        states, cache = trunk.run_text(weights, prefix, tokens, offsets, mask, trunk.Cache(cache, slot))
-        return trunk.logits(weights, states[:, :, -1]) / temperature, cache
+    def feed(tokens: Int[Array, "B R N"], slot: Array | int, past: trunk.Cache | None) -> tuple[Array, Layers]:
+        offsets, causal = (slot + jnp.arange(n := tokens.shape[-1]))[None, None], jnp.tri(n, dtype=bool)[None, None]
+        states, newest = trunk.run_text(weights, prefix, tokens, offsets, causal, past)
+        return trunk.logits(weights, states[:, :, -1]) / temperature, newest
 
     def run(width: int, state: State, leads: Bool[Array, "B G"]) -> tuple[Drawn, Layers]:
         """The next tokens, and the keys and values of the last ones."""
-        slot, last = given + state.t - 1, state.out.tokens[:, :, state.t - 1]
-        chosen = jnp.argsort(~leads, stable=True)[:, :width]
-        rows = jnp.clip(_pick(jnp.cumsum(leads, axis=1) - 1, state.twins), 0, width - 1)
-        logits, cache = feed(_pick_rows(state.cache, chosen), _pick(last, chosen)[..., None], slot)
-        newest = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, slot, 1, axis=3), cache)
+        slot, last, cache = given + state.t - 1, state.out.tokens[:, :, state.t - 1], state.cache
+        rows = jnp.broadcast_to(jnp.arange(g), (b, g))
+        if width < g:
+            chosen = jnp.argsort(~leads, stable=True)[:, :width]
+            rows = jnp.clip(_pick(jnp.cumsum(leads, axis=1) - 1, state.twins), 0, width - 1)
+            last, cache = _pick(last, chosen), _pick_rows(cache, chosen)
+        logits, newest = feed(last[..., None], slot, trunk.Cache(_flip(cache), jnp.arange(slots) < slot))
         return jax.vmap(draw)(logits, rows, uniforms[:, :, state.t]), _pick_rows(newest, rows)
 
     def step(state: State) -> State:
         leads = (state.twins == jnp.arange(g)) & ~state.out.finished
         narrowest = jnp.sum(jnp.array(widths) < leads.sum(1).max())
         drawn, newest = jax.lax.switch(narrowest, [functools.partial(run, width) for width in widths], state, leads)
-        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=given + state.t - 1, axis=3)
-        return _advance(state._replace(cache=jax.tree.map(write, state.cache, newest)), drawn, stop)
+        return _advance(state._replace(cache=_write(state.cache, newest, given + state.t - 1)), drawn, stop)
 
     # The marker is the same for the whole group, so it runs as one row.
-    empty = jnp.zeros((b, config.kv_heads, 1, len(slots), config.head_size), weights["trunk.embedding"].dtype)
-    logits, cache = feed((KV(empty, empty),) * config.layers, jnp.broadcast_to(marker, (b, 1, given)), jnp.int32(0))
+    logits, newest = feed(jnp.broadcast_to(marker, (b, 1, given)), 0, None)
+    empty = jnp.zeros((b, config.kv_heads, 1, slots, config.head_size), weights["trunk.embedding"].dtype)
+    cache = _write(_flip((KV(empty, empty),) * config.layers), newest, 0)
     zeros, first = jnp.zeros((b, g, limit), jnp.int32), jnp.zeros((b, g), jnp.int32)
     out = Completions(zeros, zeros.astype(jnp.float32), first, first.astype(bool))
     drawn = jax.vmap(draw)(logits, first, uniforms[:, :, 0])
@@ -98,6 +99,20 @@ def _advance(state: State, drawn: Drawn, stop: int) -> State:
         out.finished | (tokens == stop),
     )
     return State(out, state.cache, same.argmax(-1), t + 1)
+
+
+def _flip(layers: Layers) -> Layers:
+    """Keys are stored transposed, as their matmul reads them; else each step would copy them all."""
+    return tuple(KV(keys.mT, values) for keys, values in layers)
+
+
+def _write(cache: Layers, new: Layers, slot: Array | int) -> Layers:
+    """After the step has read the cache, and not before: with two readers of the result, XLA would copy it."""
+    write = jax.lax.dynamic_update_slice_in_dim
+    return tuple(
+        KV(write(old.keys, keys, slot, 4), write(old.values, values, slot, 3))
+        for old, (keys, values) in zip(cache, _flip(new), strict=True)
+    )
 
 
 def _pick(values: Array, rows: Int[Array, "B R"]) -> Array:

@@ -86,22 +86,25 @@ def self_attention(
 def attend(
     queries: Float[Array, "B R N H F"],
     own: KV | None,
-    own_mask: Bool[Array, "#B #R #N M"] | None,
+    own_mask: Bool[Array, "#B #R #N N"] | None,
     shared: KV | None = None,
     shared_mask: Bool[Array, "B P"] | None = None,
+    past: tuple[KV, Bool[Array, " M"]] | None = None,
 ) -> Float[Array, "B R N H*F"]:
-    """One softmax over a row's own keys and the keys that all rows share.
+    """One softmax over a row's own keys, those of its past that are marked, and the keys that all rows share.
 
     Rows, tokens and query heads fold into one matmul against the shared keys, which are never copied. A masked
     shared key must repeat a live one, which lets the largest score be found without a pass to apply the mask.
     """
     b, r, n, h, f = queries.shape
-    if fused.ENABLED.value and (own is None or own.keys.shape[3] == n):  # decoding stores few scores anyway
+    if fused.ENABLED.value and past is None:  # decoding stores few scores anyway
         return fused.attend(queries, own, own_mask, shared, shared_mask)
     k = next(kv for kv in (own, shared) if kv).keys.shape[1]
     folded, parts = jnp.moveaxis((queries * f**-0.5).reshape(b, r, n, k, h // k, f), 3, 1), []
     if own is not None:
         parts.append((own, None if own_mask is None else own_mask[:, None, :, :, None], folded.reshape(b, k, r, -1, f)))
+    if past is not None:
+        parts.append((*past, folded.reshape(b, k, r, -1, f)))
     if shared is not None:
         mask = None if shared_mask is None else shared_mask[:, None, None, None, None]
         parts.append((shared, mask, folded.reshape(b, k, -1, f)))

@@ -42,10 +42,10 @@ class Prefix(NamedTuple):
 
 
 class Cache(NamedTuple):
-    """Keys and values of the text decoded so far, and the slot at which the next are written."""
+    """Keys and values of the text that each row has decoded so far."""
 
     layers: tuple[KV, ...]
-    slot: Int[Array, ""]
+    filled: Bool[Array, " M"]
 
 
 def encode_prefix(config: TrunkConfig, weights: Weights, inputs: Inputs, remat: bool = False) -> Prefix:
@@ -88,20 +88,20 @@ def run_text(
     prefix: Prefix,
     tokens: Int[Array, "B R N"],
     offsets: Int[Array, "#B #R N"],
-    mask: Bool[Array, "#B #R N M"],
+    mask: Bool[Array, "#B #R N N"],
     cache: Cache | None = None,
     remat: bool = False,
 ) -> tuple[Float[Array, "B R N D"], tuple[KV, ...]]:
     """Final states of rows of text, and their keys and values.
 
-    A token sees the whole prefix, and what `mask` allows of its own row (or of the cache, if there is one).
+    A token sees the whole prefix, its row of the cache, and what `mask` allows of its own row.
     """
     tokens = jnp.where(tokens == ECHO, prefix.last[:, None, None], tokens)
-    x, turn = _embed(weights, tokens), prefix.rotation(offsets, limit=mask.shape[-1])
+    x, turn = _embed(weights, tokens), prefix.rotation(offsets, limit=len(cache.filled) if cache else mask.shape[-1])
     block = jax.checkpoint(_text_block) if remat else _text_block
     layers = []
     for layer, shared in enumerate(prefix.layers):
-        past = None if cache is None else (cache.layers[layer], cache.slot)
+        past = None if cache is None else (cache.layers[layer], cache.filled)
         x, own = block(scope(weights, f"trunk.{layer}"), x, turn, mask, shared, prefix.mask, past)
         layers.append(own)
     return _norm(weights["trunk.norm"], x), tuple(layers)
@@ -136,15 +136,13 @@ def _text_block(
     block: Weights,
     x: Float[Array, "B R N D"],
     turn: Rotation,
-    mask: Bool[Array, "#B #R #N M"],
+    mask: Bool[Array, "#B #R N N"],
     shared: KV,
     shared_mask: Bool[Array, "B P"],
-    past: tuple[KV, Int[Array, ""]] | None,
+    past: tuple[KV, Bool[Array, " M"]] | None,
 ) -> tuple[Float[Array, "B R N D"], KV]:
     queries, own = project(block, _norm(block["attention_norm"], x), turn)
-    if past is not None:
-        own = jax.tree.map(lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, past[1], 3), past[0], own)
-    return _add_branches(block, x, attend(queries, own, mask, shared, shared_mask)), own
+    return _add_branches(block, x, attend(queries, own, mask, shared, shared_mask, past)), own
 
 
 def _add_branches(
