@@ -83,7 +83,7 @@ class GrpoJob(Job):
         self._room = self._encoder.room(run.dataset.train).prompt
         self._sampler = VllmSampler if config.sampling.backend == "vllm" else self.SAMPLER
         self._fleet = Fleet(site, config, self._sampler, str(run.folder.start))
-        self._rewards: Worker | None = None
+        self._rewards = self._spawn_rewards()  # its process starts while the first groups are sampled
         self._writer = ThreadPoolExecutor(1)
         self._versions = Versions(site, config.fleet.staleness)
         self._ahead: dict[int, tuple[list[Window], list[Task]]] = {}
@@ -91,8 +91,7 @@ class GrpoJob(Job):
     def close(self) -> None:
         self._fleet.close()
         self._writer.shutdown()
-        if self._rewards:
-            self._rewards.kill()
+        self._rewards.kill()
 
     def learner_arguments(self, resume: str | None) -> tuple[Any, ...]:
         return self.config, str(self.run.folder.path), str(self.run.folder.start), resume
@@ -160,7 +159,7 @@ class GrpoJob(Job):
             for slot in self._fleet.slots
             if slot.worker
         ]
-        return super().processes() + ([describe(self._rewards)] if self._rewards else []) + actors
+        return [*super().processes(), *([describe(self._rewards)] if self._rewards.pid else []), *actors]
 
     def _request(self, step: int) -> None:
         """Queue a step's sampling, as soon as the weights for it exist."""
@@ -192,8 +191,7 @@ class GrpoJob(Job):
         config, card, failures = self.config, self.run.card, 0
         while True:
             try:
-                if self._rewards is None:
-                    self._rewards = self.site.spawn("reward service", RoleConfig(device="cpu"))
+                if not self._rewards.pid:
                     arguments = config.rewards, card.tokenizer, card.conventions, config.sampling.mode == "reasoning"
                     self._rewards.build(config.cluster.start_seconds, RewardService, *arguments)
                 return self._rewards.call(config.rewards.seconds, RewardService.score, targets, samples)
@@ -202,9 +200,11 @@ class GrpoJob(Job):
                     blame = f"; check rewards.function {config.rewards.function}" if config.rewards.function else ""
                     raise JobError(f"{error}{blame}") from error
                 log.warning("%s; replacing it", error)
-                if self._rewards:
-                    self._rewards.kill()
-                self._rewards = None
+                self._rewards.kill()
+                self._rewards = self._spawn_rewards()
+
+    def _spawn_rewards(self) -> Worker:
+        return self.site.spawn("reward service", RoleConfig(device="cpu"))
 
 
 def _units(items: Sequence[T], size: int) -> list[Sequence[T]]:
