@@ -1,6 +1,7 @@
 import runpy
 import subprocess
 import sys
+import tomllib
 
 import pytest
 from commands import TESTS, egolap
@@ -61,6 +62,11 @@ def test_a_mistake_is_one_line_and_writes_nothing(tmp_path):
     result = egolap("grpo", "smoke", "--out", tmp_path / "run", "stpes=3", status=2)
     assert result.stderr == "error: smoke: unknown key 'stpes'; did you mean 'steps'?\n"
     assert not list(tmp_path.iterdir())
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((TESTS.parent / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    assert egolap("--version").stdout == f"{project['version']}\n"
 
 
 def test_help_score_and_status_import_nothing_heavy():

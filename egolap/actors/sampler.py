@@ -73,17 +73,24 @@ class Sampler:
         ]
 
     def probe(self, probe: Probe) -> list[ProbeResult]:
-        generators = [loader.generator(PROBE_SEED, Stream.PROBING, 0, index) for index in probe.indices]
-        noise, time = zip(*(expert.draw_flow(self._model.expert, rng) for rng in generators), strict=True)
+        losses, prefix, generators = self._probe_expert(probe)
         shape = (1 + probe.samples, self._config.sampling.limit)
         uniforms = np.stack([rng.random(shape, np.float32) for rng in generators])
         uniforms[:, 0] = decoding.GREEDY
+        drawn = self._complete(prefix, uniforms)
+        return [ProbeResult(samples=_samples(drawn, b), flow_loss=loss) for b, loss in enumerate(losses)]
+
+    def flow_losses(self, probe: Probe) -> list[float]:
+        return self._probe_expert(probe)[0]
+
+    def _probe_expert(self, probe: Probe) -> tuple[list[float], trunk.Prefix, list[np.random.Generator]]:
+        """The flow losses, and what sampling goes on from."""
+        generators = [loader.generator(PROBE_SEED, Stream.PROBING, 0, index) for index in probe.indices]
+        noise, time = zip(*(expert.draw_flow(self._model.expert, rng) for rng in generators), strict=True)
         inputs = self._join([self._observe(self._vision, *self._mesh.split(part)) for part in self._parts(probe)])
         prefix = self._encode(self._reference | self._trained, inputs)
-        drawn = self._complete(prefix, uniforms)
         flow = self._flow_loss(self._expert, prefix, *self._fill((probe.actions, np.stack(noise), np.stack(time))))
-        losses = np.asarray(flow)[: len(generators)].tolist()
-        return [ProbeResult(samples=_samples(drawn, b), flow_loss=loss) for b, loss in enumerate(losses)]
+        return np.asarray(flow)[: len(generators)].tolist(), prefix, generators
 
     def _draw(self, work: Work, inputs: trunk.Inputs) -> tuple[decoding.Completions, dict[int, trunk.Encoded]]:
         """Also, if they are shared, the prefixes of the learner's passes, by each one's first row."""

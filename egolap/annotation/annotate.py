@@ -6,7 +6,6 @@ import contextlib
 import sqlite3
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import filelock
@@ -29,7 +28,7 @@ MAX_UNUSABLE = 20  # replies in a row; beyond that, the model cannot do the job 
 
 
 def annotate(source: files.PathLike, out: files.PathLike, config: AnnotatorConfig) -> dict[str, Any]:
-    dataset, out, annotator = Dataset(source), Path(out).expanduser().absolute(), Annotator(config)
+    dataset, out, annotator = Dataset(source), files.local(out), Annotator(config)
     dataset.verify()
     files.check_free(out)
     out.parent.mkdir(parents=True, exist_ok=True)

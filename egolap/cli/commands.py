@@ -1,5 +1,7 @@
 """All commands. Each is its arguments, one call into the library, and its output."""
 
+from typing import Annotated
+
 import typer
 
 from egolap.cli import data, experiments, results, training, weights
@@ -14,3 +16,18 @@ app = typer.Typer(
 )
 for group in (training, data, results, experiments, weights):
     app.add_typer(group.app)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(version("egolap"))
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_show_version)] = False,
+) -> None:
+    """Those that come before a command."""

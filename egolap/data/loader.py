@@ -103,10 +103,7 @@ class Encoder:
         return self._robots[window.dataset].statistics.actions.normalise(windows.resample(window.actions, steps))
 
     def actions(self, window: Window) -> Float[np.ndarray, "steps size"]:
-        """A single arm takes the first seven columns, and the rest are zero."""
-        chunk = np.zeros(self.expert.chunk, np.float32)
-        chunk[:, : window.actions.shape[1]] = self.chunk(window, self.expert.steps)
-        return chunk
+        return windows.widen(self.chunk(window, self.expert.steps), self.expert.chunk[1])
 
 
 class Padded(NamedTuple):

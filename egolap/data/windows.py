@@ -87,3 +87,8 @@ def resample(chunk: Float[np.ndarray, "rows size"], steps: int) -> Float[np.ndar
 def net_motion(chunk: Float[np.ndarray, "steps size"]) -> Motion:
     """The whole second, in the grammar's units."""
     return chunk[-1].astype(np.float64).reshape(-1, ARM_ACTION) * TO_WORDS
+
+
+def widen(chunk: Float[np.ndarray, "steps action"], size: int) -> Float[np.ndarray, "steps size"]:
+    """A single arm takes the first seven columns, and the rest are zero."""
+    return np.pad(chunk.astype(np.float32), [(0, 0), (0, size - chunk.shape[1])])

@@ -133,13 +133,17 @@ def _measure(
     room = {key: max(getattr(own, key), getattr(SamplingConfig(), key)) for key in ("max_tokens", "reasoning_tokens")}
     sampling = SamplingConfig.parse({"mode": (mode := mode or own.mode), "batch": BATCH} | room, "--mode")
     sampler = Sampler(GrpoConfig(sampling=sampling, precision=trained.precision), str(checkpoint.folder))
+    episodes = episodes_of(dataset, (dataset.heldout[position] for position in positions))
+    prompt_room = encoder.room(dataset.train).prompt
+    probes = (
+        make_probe(dataset.heldout, encoder, positions[first : first + BATCH], prompt_room, samples)
+        for first in tqdm(range(0, len(positions), BATCH), "held-out batches", disable=None)
+    )
+    if checkpoint.card.actions != "language":  # there are no words to cost
+        return {"flow_loss": np.concatenate([sampler.flow_losses(probe) for probe, _ in probes]), "episode": episodes}
     service = RewardService(RewardConfig(), checkpoint.card.tokenizer, checkpoint.card.conventions, mode == "reasoning")
-    results, scores, prompt_room = [], [], encoder.room(dataset.train).prompt
-    for first in tqdm(range(0, len(positions), BATCH), "held-out batches", disable=None):
-        probe, targets = make_probe(dataset.heldout, encoder, positions[first : first + BATCH], prompt_room, samples)
+    results, scores = [], []
+    for probe, targets in probes:
         results += (found := sampler.probe(probe))
         scores += service.score(targets, [result.samples for result in found])
-    measures = by_observation(results, scores)
-    if checkpoint.card.actions != "language":  # there are no words to cost
-        measures = {"flow_loss": measures["flow_loss"]}
-    return measures | {"episode": episodes_of(dataset, (dataset.heldout[position] for position in positions))}
+    return by_observation(results, scores) | {"episode": episodes}

@@ -15,7 +15,8 @@ from tqdm import tqdm
 from egolap import files
 from egolap.config.codecs import OatConfig
 from egolap.config.jobs import RoleConfig
-from egolap.config.model import ACTION_SIZE, CHUNK_STEPS
+from egolap.config.model import ACTION_SIZE
+from egolap.data import windows
 from egolap.errors import JobError
 from egolap.model.layers import scope
 from egolap.model.weights import initialise
@@ -83,8 +84,4 @@ def train(config: OatConfig, chunks: Sequence[Chunk], state: Path) -> dict[str, 
 
 
 def _widened(chunks: Sequence[Chunk]) -> Float[np.ndarray, "B steps size"]:
-    """A single arm takes the first seven columns."""
-    wide = np.zeros((len(chunks), CHUNK_STEPS, ACTION_SIZE), np.float32)
-    for row, chunk in zip(wide, chunks, strict=True):
-        row[:, : chunk.shape[1]] = chunk
-    return wide
+    return np.stack([windows.widen(chunk, ACTION_SIZE) for chunk in chunks])
