@@ -4,7 +4,7 @@ import sys
 import tomllib
 
 import pytest
-from commands import TESTS, egolap
+from commands import TESTS, egolap, here
 
 from egolap.config import loading
 from egolap.config.jobs import GrpoConfig, PretrainConfig
@@ -61,6 +61,17 @@ def test_bad_files(tmp_path, content, message):
 def test_a_mistake_is_one_line_and_writes_nothing(tmp_path):
     result = egolap("grpo", "smoke", "--out", tmp_path / "run", "stpes=3", status=2)
     assert result.stderr == "error: smoke: unknown key 'stpes'; did you mean 'steps'?\n"
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["demo", "data simulate", "data prepare a --spec cr5", "import a", "export a", "codec fast cr5 --data a"],
+)
+def test_a_bucket_is_not_taken_for_a_local_folder(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match="gs://bucket/out must be on a local"):
+        here(*command.split(), "--out", "gs://bucket/out")
     assert not list(tmp_path.iterdir())
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from egolap.cli.options import Config, Data, HeldOut, Json, Out, Overrides, Run, job_settings, sim_settings
+from egolap.cli.options import Config, Data, HeldOut, Json, Out, Overrides, Run, job_settings, local_out, sim_settings
 from egolap.cli.output import show, show_comparison
 from egolap.errors import UserError
 
@@ -15,7 +15,7 @@ codec_app = typer.Typer(help="Make and measure the baselines' action tokens.", n
 app.add_typer(codec_app, name="codec")
 
 Chunks = Annotated[str, Option(help="A prepared set, or a mixture's file.")]
-CodecOut = Annotated[Path, Option(help="Where the codec goes. Running the same command again resumes it.")]
+CodecOut = Annotated[Path, local_out("Where the codec goes. Running the same command again resumes it.")]
 
 
 @app.command()
