@@ -5,6 +5,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import jsonschema
 import numpy as np
 import pytest
 from commands import here, snapshot
@@ -98,6 +99,11 @@ def test_boxes_and_subtasks_come_at_every_other_anchor(annotate, server, tmp_pat
     assert [labelled.train[frame].subtask for frame in (0, 14, 15)] == ["open gripper"] * 2 + ["close gripper"]
     assert labelled.train[3].boxes == "cup<loc0256><loc0256><loc0768><loc0512>"  # the image is twice as wide as high
     assert not labelled.train[3].rationale and "model-labelled by m" in labelled.info.notes[-1]
+    # What would be refused, the endpoint is told not to write.
+    schema = jsonschema.Draft202012Validator(server.requests[0][1]["response_format"]["json_schema"]["schema"])
+    boxes = [[0, 0, 1000, 10], [0, 0, 1001, 10], [-1, 0, 5, 5], [0, 0, 5], [0, 0, 5, 5, 5]]
+    allowed = [schema.is_valid({"subtask": "go", "objects": [{"name": "cup", "box": box}]}) for box in boxes]
+    assert allowed == [True, False, False, False, False]
 
 
 def test_a_resume_pays_for_nothing_twice_and_the_key_is_never_shown(annotate, server, tmp_path):

@@ -12,7 +12,8 @@ from egolap.language import grounding, prompt
 Words = Annotated[str, Field(min_length=1)]
 GRID = 1000  # on which vision-language models are taught to give boxes
 MAX_OBJECTS = 8
-TEXT = {"type": "string"}
+# An endpoint that decodes under a schema keeps only to the bounds that it is told.
+TEXT, COORDINATE = {"type": "string"}, {"type": "integer", "minimum": 0, "maximum": GRID}
 
 
 class Rationale(BaseModel, str_strip_whitespace=True):
@@ -52,8 +53,8 @@ def _object(**properties: Any) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
-def _list(items: dict[str, Any]) -> dict[str, Any]:
-    return {"type": "array", "items": items}
+def _list(items: dict[str, Any], least: int, most: int) -> dict[str, Any]:
+    return {"type": "array", "items": items, "minItems": least, "maxItems": most}
 
 
 QUESTIONS = {
@@ -78,7 +79,7 @@ Reply with JSON that has:
 "subtask": the step of the task that is under way, in a few words that begin with a verb, such as "grasp the cup".
 "objects": up to {MAX_OBJECTS} objects in the image that matter to the task. Each has a short "name", and a "box" of \
 [y_min, x_min, y_max, x_max], from 0 to {GRID} over the image's height and width.""",
-        _object(subtask=TEXT, objects=_list(_object(name=TEXT, box=_list({"type": "number"})))),
+        _object(subtask=TEXT, objects=_list(_object(name=TEXT, box=_list(COORDINATE, 4, 4)), 0, MAX_OBJECTS)),
         Grounding,
         "grounding",
         ("boxes", "subtask"),
