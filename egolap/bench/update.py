@@ -13,6 +13,7 @@ from egolap.config.jobs import GrpoConfig
 from egolap.data.mixture import Mixture
 from egolap.orchestrator.grpo import GrpoJob, placed
 from egolap.orchestrator.setup import open_run
+from egolap.training.mesh import reserve_cpu_devices
 
 PHASES = ("wait_seconds", "reward_seconds", "learn_seconds")
 
@@ -28,6 +29,7 @@ def measure(name: str, updates: int, overrides: Iterable[str] = ()) -> dict[str,
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")  # both roles share the device
     workload = workloads.WORKLOADS[name]
     config = workloads.configure(workload, 1 + updates, overrides)
+    reserve_cpu_devices(max(config.learner.devices, config.sampler.devices))  # before anything here starts JAX
     with timing.scratch() as scratch:
         data = workloads.make_set(workload, config.steps * config.observations, scratch / "set")
         workloads.make_checkpoint(workload, data, scratch / "start")
