@@ -1,6 +1,8 @@
 """Samples groups, and does all else that needs no gradient: image features and reference log-probs."""
 
 import functools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -55,11 +57,9 @@ class Sampler:
         vars(self).pop("_trained", None)
 
     def sample(self, work: Work) -> list[Group]:
-        inputs, reference = self._unchanging(work)
-        drawn, encoded = self._draw(work, inputs)
-        tokens, logprobs, lengths, _ = map(np.asarray, drawn)
-        packed = tree.pack(self._marker, tokens, lengths, self._config.update.chunk_tokens, self._config.sampling.merge)
-        scored = np.asarray(self._score(self._reference, reference, self._mesh.split(packed)))
+        seen, references = zip(*self._unchanging(work), strict=True)
+        drawn, encoded = self._draw(work, inputs := self._join(seen))
+        logprobs, scored = np.asarray(drawn.logprobs), self._reference_logprobs(references, drawn)
         return [
             Group(
                 samples=_samples(drawn, b),
@@ -110,7 +110,18 @@ class Sampler:
         weights, marker = self._reference | self._trained, np.array(self._marker, np.int32)
         return jax.device_get(self._decode(weights, prefix, marker, self._fill(uniforms)))
 
-    def _unchanging(self, work: Work) -> Unchanging:
+    def _reference_logprobs(self, prefixes: Sequence[trunk.Prefix], drawn: decoding.Completions) -> np.ndarray:
+        """No more at a time than the learner takes, since observations that go together wait for the longest."""
+        config, scored = self._config, []
+        together = math.gcd(config.sampling.batch, config.update.batch)
+        for index, part in enumerate(_in_parts(drawn, together * config.sampler.devices).values()):
+            tokens, lengths = np.asarray(part.tokens), np.asarray(part.lengths)
+            packed = tree.pack(self._marker, tokens, lengths, config.update.chunk_tokens, config.sampling.merge)
+            prefix = self._join(prefixes[index * together :][:together])
+            scored.append(self._score(self._reference, prefix, self._mesh.split(packed)))
+        return np.concatenate(scored)
+
+    def _unchanging(self, work: Work) -> list[Unchanging]:
         """Each device takes one observation at a time, so what is kept has the very bits that computing gives."""
         found = []
         for part in self._parts(work):
@@ -122,7 +133,7 @@ class Sampler:
                 if work.recurs and (size := sum(x.nbytes for x in jax.tree.leaves(result))) <= self._room:
                     self._kept[key], self._room = result, self._room - size
             found.append(result)
-        return self._join(found)
+        return found
 
     def _parts(self, work: Work) -> list[loader.Views]:
         views = loader.stack(work.observations, self._model.vision.image_size, prompt_room=work.prompt_room)

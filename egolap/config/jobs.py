@@ -249,7 +249,7 @@ class UpdateConfig(Settings):
     passes: PositiveInt = 1
     """Times that each batch is trained on."""
     batch: PositiveInt = 1
-    """Observations for each learner device in one pass through the model."""
+    """Observations for each learner device in one pass through the model. The reference takes no more at a time."""
     chunk_tokens: PositiveInt = 384
     """Completion tokens of one observation that are scored at a time. Bounds the memory of logits and activations."""
 
