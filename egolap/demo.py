@@ -1,9 +1,9 @@
 """`egolap demo`: the whole pipeline on simulated demonstrations."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
+from egolap import files
 from egolap.config.jobs import GrpoConfig, PretrainConfig
 from egolap.config.loading import load
 from egolap.evaluation.heldout import evaluate
@@ -15,9 +15,9 @@ from egolap.runs.folder import RunFolder
 log = logging.getLogger(__name__)
 
 
-def run_demo(out: Path) -> dict[str, Any]:
+def run_demo(out: files.PathLike) -> dict[str, Any]:
     """Running it again resumes it."""
-    supervised, tuned = out / "sft", out / "rl"
+    supervised, tuned = (files.local(out) / name for name in ("sft", "rl"))
     log.info("1/3 simulating demonstrations and pre-training, in %s", supervised)
     settings = load(PretrainConfig, "demo")
     pretrain(settings, supervised)

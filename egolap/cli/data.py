@@ -12,7 +12,6 @@ from egolap.cli.options import (
     Json,
     Overrides,
     Urdf,
-    local_out,
 )
 from egolap.cli.output import show
 from egolap.errors import UserError
@@ -26,7 +25,7 @@ app.add_typer(data_app, name="data")
 def prepare(
     source: Annotated[str, Argument(help="Recordings: LeRobot, RLDS, EgoVerse, EgoDex or ABC. A folder or hub name.")],
     spec: Annotated[str, Option(help="A robot preset's name, or a TOML file.")],
-    out: Annotated[Path, local_out("Where the set goes. Running the same command again resumes it.")],
+    out: Annotated[str, Option(help="Where the set goes. Running the same command again resumes it.")],
     overrides: Overrides = None,
     urdf: Urdf = None,
     partial: Annotated[bool, Option("--partial", help="Leave out, and count, what is missing or unusable.")] = False,
@@ -47,7 +46,7 @@ def prepare(
 
 @data_app.command()
 def simulate(
-    out: Annotated[Path, local_out("Where the set goes.")],
+    out: Annotated[str, Option(help="Where the set goes.")],
     episodes: Annotated[int, Option(min=1, help="In all. The tasks take turns.")] = 4200,
     tasks: Annotated[str, Option(help="Tasks or families, with commas between.")] = "all",
     embodiment: Annotated[Literal["robot", "hand"], Option(help="Hands are seen from a moving head.")] = "robot",
@@ -78,7 +77,7 @@ def inspect(
 @app.command()
 def annotate(
     source: Annotated[Path, Argument(help="A prepared set.")],
-    out: Annotated[Path, local_out("Where the copy with rationales goes. Running the same command again resumes.")],
+    out: Annotated[str, Option(help="Where the copy with rationales goes. Running the same command again resumes.")],
     model: Annotated[str, Option(help="The model's name at the endpoint.")],
     base_url: Annotated[str, Option(help="An OpenAI-compatible endpoint. Your images are sent to it.")],
     overrides: Overrides = None,

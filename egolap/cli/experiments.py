@@ -1,12 +1,11 @@
 """Comparing runs, and the paper's baselines."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from egolap.cli.options import Config, Data, HeldOut, Json, Out, Overrides, Run, job_settings, local_out, sim_settings
+from egolap.cli.options import Config, Data, HeldOut, Json, Out, Overrides, Run, job_settings, sim_settings
 from egolap.cli.output import show, show_comparison
 from egolap.errors import UserError
 
@@ -15,7 +14,7 @@ codec_app = typer.Typer(help="Make and measure the baselines' action tokens.", n
 app.add_typer(codec_app, name="codec")
 
 Chunks = Annotated[str, Option(help="A prepared set, or a mixture's file.")]
-CodecOut = Annotated[Path, local_out("Where the codec goes. Running the same command again resumes it.")]
+CodecOut = Annotated[str, Option(help="Where the codec goes. Running the same command again resumes it.")]
 
 
 @app.command()
@@ -117,11 +116,11 @@ def measure(
     show(codecs.measure(codec, data), as_json)
 
 
-def _make(config: Any, data: str, out: Path) -> dict[str, Any]:
+def _make(config: Any, data: str, out: str) -> dict[str, Any]:
     from egolap.targets import codecs
 
     codecs.make(config, data, out)
-    return {"codec": str(out)} | codecs.measure(out, data)
+    return {"codec": out} | codecs.measure(out, data)
 
 
 def _settings(config: str, overrides: list[str] | None, data: str | None, *schemas: Any) -> list[Any]:

@@ -6,18 +6,6 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-
-def local_folder(text: str) -> Path:
-    """`Path` alone would take gs://bucket for a local folder named `gs:`."""
-    from egolap import files
-
-    return files.local(text)
-
-
-def local_out(about: str) -> Any:
-    return Option(parser=local_folder, metavar="PATH", help=about)
-
-
 Config = Annotated[str, Argument(help="A preset's name, or a TOML file.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
 Out = Annotated[str, Option(help="The run folder. Running the same command again resumes it.")]

@@ -1,12 +1,11 @@
 """Training, and sizing it."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
-from egolap.cli.options import Config, Data, Fork, Init, Json, Out, Overrides, job_settings, local_out
+from egolap.cli.options import Config, Data, Fork, Init, Json, Out, Overrides, job_settings
 from egolap.cli.output import show
 
 app = typer.Typer()
@@ -14,7 +13,7 @@ app = typer.Typer()
 
 @app.command()
 def demo(
-    out: Annotated[Path, local_out("Where the data and runs go.")] = Path("egolap-demo"), as_json: Json = False
+    out: Annotated[str, Option(help="Where the data and runs go.")] = "egolap-demo", as_json: Json = False
 ) -> None:
     """Simulate demonstrations, pre-train, run GRPO on local Ray, and compare held-out cost."""
     from egolap.demo import run_demo

@@ -1,13 +1,12 @@
 """Weights in, weights out, and serving."""
 
 import os
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
-from egolap.cli.options import Checkpoint, Json, Overrides, local_out
+from egolap.cli.options import Checkpoint, Json, Overrides
 from egolap.cli.output import show
 
 app = typer.Typer()
@@ -16,7 +15,7 @@ app = typer.Typer()
 @app.command("import")
 def import_weights(
     source: Annotated[str, Argument(help="PaliGemma, or an openpi-style checkpoint: a hub name or a folder.")],
-    out: Annotated[Path, local_out("Where the checkpoint goes.")],
+    out: Annotated[str, Option(help="Where the checkpoint goes.")],
     overrides: Overrides = None,
     like: Annotated[str | None, Option(help="The release whose conventions an openpi checkpoint follows.")] = None,
     tokenizer: Annotated[str | None, Option(help="A hub name, folder or file, if the source has none.")] = None,
@@ -31,7 +30,7 @@ def import_weights(
 @app.command()
 def export(
     checkpoint: Checkpoint,
-    out: Annotated[Path, local_out("The folder to write.")],
+    out: Annotated[str, Option(help="The folder to write.")],
     layout: Annotated[Literal["transformers", "openpi"], Option("--format", help="Whose layout.")] = "transformers",
     as_json: Json = False,
 ) -> None:

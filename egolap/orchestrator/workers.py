@@ -104,8 +104,9 @@ class LocalWorker(Worker):
             if self._holder is None:
                 future.set_exception(WorkerLostError(f"{self.name} was stopped"))
             else:
-                (thread := process.Abandonable(target=run, args=(self._holder,), name=self.name, daemon=True)).start()
-                self._thread = thread
+                # A daemon, so that a call that hangs cannot keep the process alive.
+                self._thread = process.Abandonable(target=run, args=(self._holder,), name=self.name, daemon=True)
+                self._thread.start()
         return future
 
     def locate(self, seconds: float) -> str:

@@ -54,7 +54,7 @@ def save(content: Mapping[str, bytes], folder: files.PathLike) -> None:
 
 def make(config: FastConfig | OatConfig, data: files.PathLike, out: files.PathLike) -> None:
     """The same call resumes, and does nothing once the codec is whole."""
-    dataset, out = Mixture(data), files.local(out)
+    out, dataset = files.local(out), Mixture(data)
     recipe = xxhash.xxh3_64_hexdigest((config.model_dump_json() + dataset.digest).encode())
     if (out / RECIPE).is_file() and (out / RECIPE).read_text() == recipe:
         return
