@@ -36,6 +36,8 @@ class OptimizerConfig(Settings):
 class GrpoOptimizerConfig(OptimizerConfig):
     learning_rate: PositiveFloat = 1e-6
     warmup_steps: NonNegativeInt = 0
+    schedule_unit: Literal["steps", "updates"] = "steps"
+    """What `warmup_steps` and `decay_steps` count. A step has `update.minibatches` × `update.passes` updates."""
 
 
 class RoleConfig(Settings):

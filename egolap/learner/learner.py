@@ -71,6 +71,7 @@ class Learner:
         minibatches = [list(self._passes(batch, members)) for members in self._minibatches(step, len(batch.groups))]
         if config.loss.mismatch_cap:
             minibatches[1:] = [[self._rescored(each) for each in passes] for passes in minibatches[1:]]
+        steps_done = step - 1 if config.optimizer.schedule_unit == "steps" else None
         rows = []
         for index, passes in enumerate(minibatches):
             if index == 0 and config.fleet.share_prefix:
@@ -82,7 +83,7 @@ class Learner:
                     f"step {step}: sampler and learner log-probs differ by {metrics['sampler_mismatch']:.3g} at equal "
                     "weights, which is over loss.mismatch_limit; the update was not applied"
                 )
-            rows.append(metrics | self._optimizer.apply(total))
+            rows.append(metrics | self._optimizer.apply(total, steps_done))
             self._working = optimizer.cast(self._optimizer.weights, config.precision)
         self._remember(step)
         means = {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}

@@ -39,9 +39,16 @@ def orthogonal(matrices: Weights) -> Weights:
     return jax.tree.map(lambda each: ADAM_RMS * max(each.shape) ** 0.5 * each, evened)
 
 
-def step(config: OptimizerConfig, state: State, gradients: Weights) -> tuple[State, dict[str, Array]]:
-    """One update, or none if the gradient or the result is not finite."""
-    norm, rate = optax.tree.norm(gradients), learning_rate(config, state.adam.count)
+def step(
+    config: OptimizerConfig, state: State, gradients: Weights, steps_done: Array | None = None
+) -> tuple[State, dict[str, Array]]:
+    """Make one update, or none if the gradient or the result is not finite.
+
+    The schedule advances with each update that is applied, but never past `steps_done`. So all the updates of one
+    training step have the same rate.
+    """
+    position = state.adam.count if steps_done is None else jnp.minimum(state.adam.count, steps_done)
+    norm, rate = optax.tree.norm(gradients), learning_rate(config, position)
     clipped = optax.tree.scale(jnp.minimum(1, config.clip_norm / norm), gradients)
     direction, adam = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon).update(clipped, state.adam)
     if config.muon:
@@ -75,8 +82,8 @@ class Optimizer:
     def weights(self) -> Weights:
         return self._state.weights
 
-    def apply(self, gradients: Weights) -> dict[str, float]:
-        self._state, metrics = self._step(self._state, gradients)
+    def apply(self, gradients: Weights, steps_done: int | None = None) -> dict[str, float]:
+        self._state, metrics = self._step(self._state, gradients, steps_done)
         return {name: float(value) for name, value in metrics.items()}
 
     def moments(self) -> dict[str, Array]:
