@@ -15,8 +15,8 @@ from egolap.data.episode import Episode
 from egolap.data.kinematics import Chain
 from egolap.data.loader import Loader
 from egolap.data.mixture import Mixture
-from egolap.data.prepare import write_set
-from egolap.data.spec import Layout
+from egolap.data.prepare import relabel, write_set
+from egolap.data.spec import Layout, Spec
 from egolap.data.statistics import Range
 from egolap.errors import UserError
 from egolap.language import grammar
@@ -49,6 +49,14 @@ def test_windows_say_what_the_robot_did(prepare, tmp_path):
     picture = images.letterbox(window.images[0], 16)
     assert np.abs(picture[4:12].astype(int) - 100).max() < 5
     assert not picture[:4].any() and not picture[12:].any()
+
+
+def test_a_set_and_its_relabelled_copy_keep_the_resolved_spec(prepare, tmp_path):
+    prepare("cameras.base=absent", "arms.0.forward=-y", "--partial")
+    relabel(Dataset(tmp_path / "set"), tmp_path / "copy", lambda episode, frames: {}, {})
+    for name in ("set", "copy"):
+        spec = Spec.model_validate_json((tmp_path / name / "spec.json").read_bytes())
+        assert (spec.frame, list(spec.cameras), spec.arms[0].forward) == ("tool", ["left_wrist"], "-y")
 
 
 def test_loader_visits_each_window_once_an_epoch_in_a_seeded_order(prepare, tmp_path):

@@ -23,7 +23,7 @@ from egolap.data.episode import Episode
 from egolap.data.interpret import Interpreter
 from egolap.data.sources import open_source
 from egolap.data.sources.source import Source
-from egolap.data.spec import Layout, Spec
+from egolap.data.spec import SPEC_FILE, Layout, Spec
 from egolap.data.survey import blame, survey
 from egolap.data.writing import Entry
 from egolap.errors import UserError
@@ -112,6 +112,7 @@ def prepare(
             _check_cameras(found.spec, written)
         name = Path(source).resolve().name
         writing.finish(work / "set", written, found.spec, name=name, notes=[*found.problems, *recording.notes])
+        (work / "set" / SPEC_FILE).write_text(found.spec.model_dump_json(indent=1), encoding="utf-8")
         (work / "set").rename(out)
     return dataset.Dataset(out)
 
@@ -152,6 +153,8 @@ def relabel(
             entry |= writing.store(folder, entry["episode"], table)
         info = source.info.model_dump(exclude={"index_digest"}) | credits
         writing.write_info(folder, pa.Table.from_pylist(entries), **info)
+        if (source.folder / SPEC_FILE).exists():
+            shutil.copyfile(source.folder / SPEC_FILE, folder / SPEC_FILE)
 
 
 def _write(read: Callable[[int], Episode], layout: Layout, folder: Path, hold_out: bool, index: int) -> Entry:

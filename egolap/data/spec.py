@@ -15,6 +15,7 @@ from egolap.files import PathLike
 from egolap.language.prompt import Frame
 
 PRESETS = Path(__file__).parent / "specs"
+SPEC_FILE = "spec.json"  # in a set that was prepared from a recording: the resolved spec
 Direction = Literal["x", "y", "z", "-x", "-y", "-z"]
 Doubt = Literal["still-gripper", "still-arm", "small-angles", "joint-limits", "joint-unit"]
 # A name, or several of which the first that a recording has is used.

@@ -73,6 +73,7 @@ def _write_clause(arm: list[float], open_now: bool | None, conventions: Conventi
 _DIRECTIONS = {(axis.positive, axis.unit): (axis.column, 1.0) for axis in AXES}
 _DIRECTIONS |= {(axis.negative, axis.unit): (axis.column, -1.0) for axis in AXES}
 _DIRECTIONS["move backward", "cm"] = _DIRECTIONS["move back", "cm"]
+_DIRECTIONS["tilt backward", "degrees"] = _DIRECTIONS["tilt back", "degrees"]
 _PHRASE = re.compile(r"(\w+ \w+) ([0-9]{1,6}(?:\.[0-9]{1,6})?) (\w+)")
 _UNKNOWN, _KEEP = GRIPPER + 1, -1.0  # the column of an unknown phrase, and the value of `maintain`
 _FAULTS = (None, Invalid.ARMS, Invalid.PHRASE, Invalid.REPEAT, Invalid.NO_GRIPPER, Invalid.UNKNOWN_GRIPPER)
