@@ -76,9 +76,9 @@ def test_percentile_normalisation():
     limits = Range.of(values)
     assert (limits.low, limits.high) == ([10, 3, 0], [990, 3, 1])
     np.testing.assert_allclose(
-        limits.normalise(np.array([[500, 3, 1], [-50, 9, 0]])), [[0, 0, 1], [-1, 0, -1]], atol=1e-6
+        limits.normalise(np.array([[500, 3, 1], [-50, 9, 0]])), [[0, 0, 1], [-55 / 49, 0, -1]], atol=1e-6
     )
-    np.testing.assert_allclose(limits.restore(limits.normalise(values[10:991])), values[10:991], atol=1e-4)
+    np.testing.assert_allclose(limits.restore(limits.normalise(values)), values, atol=1e-4)
 
 
 @pytest.mark.parametrize(

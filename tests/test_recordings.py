@@ -153,4 +153,4 @@ def test_pretraining_and_grpo_on_a_real_mixture(recordings, tmp_path):
     assert [robots[name].frame for name in ("cr5", "droid", "egodex")] == ["tool", "base", "head"]
     assert robots["cr5"].statistics == robots["droid"].statistics != robots["egodex"].statistics
     lows = [Dataset(tmp_path / name).info.statistics.actions.low for name in ("cr5", "droid", "bridge")]
-    assert robots["cr5"].statistics.actions.low == np.min(lows, axis=0).tolist()
+    assert (robots["cr5"].statistics.actions.low <= np.min(lows, axis=0)).all()

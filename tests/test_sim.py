@@ -14,7 +14,7 @@ from scipy.spatial.transform import Rotation
 from egolap import control, files
 from egolap.checkpoints import manifest
 from egolap.config.model import Conventions, ExpertConfig
-from egolap.data import embodiments, windows
+from egolap.data import contract, windows
 from egolap.data.episode import Episode
 from egolap.data.loader import Encoder
 from egolap.data.mixture import Mixture
@@ -62,7 +62,7 @@ def test_demonstrations_replayed_through_the_real_path_succeed(tmp_path, episode
     """Each chunk is applied from wherever the arm has got to, so errors add up."""
     here("data", "simulate", "--out", tmp_path / "set", "--episodes", 14 * episodes)
     data, wins = Mixture(tmp_path / "set"), {task: [] for task in TASKS}
-    (robot,) = (robots := embodiments.of_sets(data, {})).values()
+    (robot,) = (robots := contract.robots_for_datasets(contract.adapt({}, data), data)).values()
     encoder = Encoder(Codec(fit_tokenizer([], Conventions(), 768), Conventions()), ExpertConfig(steps=10), robots)
     for episode in data.train.splits[0].episodes():
         world = Tabletop(task := list(TASKS)[episode[0].episode % 14])

@@ -13,7 +13,7 @@ from egolap import process
 from egolap.bench import timing, workloads
 from egolap.config.base import Settings
 from egolap.config.model import Conventions, ExpertConfig
-from egolap.data import embodiments, loader
+from egolap.data import contract, loader
 from egolap.data.mixture import Mixture
 from egolap.data.prepare import prepare
 from egolap.data.sources import open_source
@@ -69,7 +69,7 @@ def loading(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
         (data := Mixture(place)).verify()
         opening, order, positions = time.perf_counter() - start, loader.Loader(data.train, 0), itertools.count()
         codec = Codec(fit_tokenizer([data.train[0].instruction], conventions, 1024), conventions)
-        encoder = loader.Encoder(codec, ExpertConfig(), embodiments.of_sets(data, {}))
+        encoder = loader.Encoder(codec, ExpertConfig(), contract.robots_for_datasets(contract.adapt({}, data), data))
 
         def batch() -> None:
             windows = [order[next(positions)] for _ in range(BATCH)]

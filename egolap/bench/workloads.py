@@ -14,7 +14,7 @@ from egolap.bench import timing
 from egolap.checkpoints.manifest import Card
 from egolap.config.jobs import GrpoConfig
 from egolap.config.model import Conventions, ExpertConfig, ModelConfig, TrunkConfig, VisionConfig
-from egolap.data import embodiments
+from egolap.data import contract
 from egolap.data.episode import CAMERAS, Episode
 from egolap.data.mixture import Mixture
 from egolap.data.prepare import write_set
@@ -103,7 +103,7 @@ def make_checkpoint(
         words = [*tokens.SPECIAL, "<unk>", *map(str, range(workload.model.trunk.vocabulary - 4))]
         tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "<unk>"))
         tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    robots = embodiments.learnt(data, {})
+    robots = contract.adapt({}, data)
     card = Card(model=workload.model, conventions=Conventions(), embodiments=robots, tokenizer=tokenizer.to_str())
     with files.new_folder(folder) as new:
         store.write_streamed(files.path(new), _random_weights(workload), card)

@@ -15,14 +15,14 @@ from egolap import files
 from egolap.config.base import Settings
 from egolap.config.model import Conventions, ModelConfig
 from egolap.config.target import Actions
-from egolap.data import embodiments
+from egolap.data import contract
 from egolap.data.embodiments import Embodiment
 from egolap.data.loader import Encoder
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
 from egolap.language.tokens import Codec
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, TOKENIZER, WEIGHTS, STATE = "checkpoint.json", "tokenizer.json", "weights", "state"
 BEST = "best"  # within a run, a folder like a run's, which keeps one checkpoint
 log = logging.getLogger(__name__)
@@ -40,6 +40,14 @@ class Card(Settings):
     embodiments: dict[str, Embodiment]
     tokenizer: str = pydantic.Field(repr=False)
     actions: Actions = "language"
+    expert_trained: bool = True
+    trained_episodes: list[str] = pydantic.Field([], repr=False)
+    """Fingerprints of some episodes of each dataset in its training, by which `eval` knows that it has seen them."""
+
+    @property
+    def has_expert(self) -> bool:
+        """Whether it has an action expert that was trained for its robots."""
+        return bool(self.embodiments) and self.expert_trained
 
     @property
     def pretrained(self) -> bool:
@@ -51,17 +59,18 @@ class Card(Settings):
         """Whether it has been trained on language actions."""
         return self.pretrained and self.actions == "language"
 
-    def encoder(self, data: Mixture) -> Encoder:
-        known = embodiments.categories(self.embodiments)
-        for dataset in data.sets.values():
-            if (category := dataset.info.category) not in known:
-                raise UserError(
-                    f"the checkpoint does not fit {dataset.folder}: that set is {category}, and the checkpoint knows "
-                    f"only {', '.join(known)}; run `egolap pretrain --init` on this set first"
-                )
-            if (columns := len(dataset.info.statistics.actions.low)) > self.model.expert.size:
-                raise UserError(f"{dataset.folder} has {columns} action columns, which is over model.expert.size")
-        return Encoder(Codec(self.tokenizer, self.conventions), self.model.expert, embodiments.of_sets(data, known))
+    def encoder(self, data: Mixture, trained_on: bool = False) -> Encoder:
+        """The processor for `data`, which must fit; see `contract.robots_for_datasets`."""
+        robots = contract.robots_for_datasets(self.embodiments, data, trained_on)
+        for name, robot in robots.items():
+            if robot.action_size > self.model.expert.size:
+                raise UserError(f"{name} has {robot.action_size} action columns, which is over model.expert.size")
+        return Encoder(Codec(self.tokenizer, self.conventions), self.model.expert, robots)
+
+    def having_seen(self, data: Mixture) -> Self:
+        """This card, for a model that has also been trained on `data`."""
+        seen = [each for dataset in data.sets.values() for each in dataset.train.fingerprints().values()]
+        return self.model_copy(update={"trained_episodes": list(dict.fromkeys([*self.trained_episodes, *seen]))})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +90,9 @@ class Checkpoint:
                 raise UserError(f"{folder} has format {fields['format']}, and this egolap reads {FORMAT}; upgrade it")
             if fields.pop("digest") != _digest_fields(fields):
                 raise ValueError("its digest differs")
+            if fields["format"] == 1:  # its own robots were trained on clipped actions, and imported ones were not
+                for robot in fields["card"]["embodiments"].values():
+                    robot["clipped"] = bool(robot.get("category"))
             card = Card(**fields["card"], tokenizer=(folder / TOKENIZER).read_text())
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             raise DamagedError(f"{folder} is damaged: {MANIFEST} or {TOKENIZER} is unreadable") from None

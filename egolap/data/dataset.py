@@ -2,11 +2,12 @@
 
 import functools
 import itertools
+import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,7 @@ from jaxtyping import Float, Int
 from egolap.config.base import Settings
 from egolap.config.model import ARM_STATE, CHUNK_STEPS
 from egolap.data.episode import Camera
+from egolap.data.spec import SPEC_FILE
 from egolap.data.statistics import Statistics
 from egolap.errors import UserError
 from egolap.files import PathLike
@@ -27,6 +29,8 @@ FORMAT = 1
 INFO, INDEX, SKIPPED = "set.json", "episodes.parquet", "skipped.txt"
 CHECKED_FILES, CHECKED_BYTES = 10_000, 1 << 28  # before a job: the sizes of so many, and this much of their content
 OPEN_FILES = 512
+SAMPLED_WINDOWS = 512
+FINGERPRINTED_EPISODES = 128
 GROUNDING = ("subtask", "boxes", "trace")  # columns that an episode may lack
 CURE = "run `egolap data prepare` again"
 
@@ -65,6 +69,11 @@ class Window:
     @property
     def grippers(self) -> list[bool | None]:
         return (self.state[ARM_STATE - 1 :: ARM_STATE] >= 0.5).tolist()
+
+
+class MotionSample(NamedTuple):
+    states: Float[np.ndarray, "N state"]
+    actions: Float[np.ndarray, "N steps action"]
 
 
 def episode_file(folder: Path, episode: int) -> Path:
@@ -117,6 +126,15 @@ class Split:
         for first, end in itertools.pairwise(np.unique(self._starts)):
             yield [self[position] for position in range(first, end)]
 
+    def fingerprints(self) -> dict[int, str]:
+        """Identify the first episodes by their content, whichever split or set they are in."""
+        found = {}
+        for position in np.unique(self._starts)[:-1][:FINGERPRINTED_EPISODES]:
+            window = self[position]
+            content = f"{window.episode} {window.frame}".encode() + window.state.tobytes() + window.actions.tobytes()
+            found[window.episode] = xxhash.xxh3_64_hexdigest(content)
+        return found
+
     def spread(self, count: int) -> list[int]:
         """At most `count` positions, evenly spaced."""
         count = min(count, len(self))
@@ -164,6 +182,23 @@ class Dataset:
     @property
     def human(self) -> bool:
         return self.info.category == "human" or self.info.frame == "head"
+
+    @functools.cached_property
+    def motion_sample(self) -> MotionSample:
+        """The states and chunks of evenly spaced training windows."""
+        windows = [self.train[position] for position in self.train.spread(SAMPLED_WINDOWS)]
+        return MotionSample(np.stack([each.state for each in windows]), np.stack([each.actions for each in windows]))
+
+    @property
+    def tool_axes(self) -> dict[str, str]:
+        """Each arm's `forward` and `down`, by the recorded pose that they apply to. Empty if the set has no spec."""
+        file = self.folder / SPEC_FILE
+        axes = {}
+        for side, arm in enumerate(json.loads(file.read_bytes())["arms"] if file.exists() else []):
+            source = arm["joints"] or arm["rotation"]
+            pose = f"arm {side}: {source['column'][0]}[{source['start']}] {source.get('link') or source['form']}"
+            axes[pose] = f"forward={arm['forward']} down={arm['down']}"
+        return axes
 
     def verify(self, share: float = 1.0) -> None:
         """Find missing and damaged files now, not hours into a job. The effort is bounded, whatever the set's size."""

@@ -1,45 +1,110 @@
-"""How each kind of robot is shown to a model."""
+"""What a checkpoint knows of each robot, and how that is measured from a dataset."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float
 
 from egolap.config.base import Settings
+from egolap.config.model import ARM_ACTION, ARM_STATE
+from egolap.data.dataset import Dataset
 from egolap.data.episode import Camera
-from egolap.data.mixture import Mixture
 from egolap.data.statistics import Range, Statistics
-from egolap.errors import UserError
+from egolap.language import frames
 from egolap.language.prompt import Frame
+
+States = Float[np.ndarray, "*shape state"]
+Chunks = Float[np.ndarray, "*shape steps action"]
+
+# The narrowest ranges, for one arm. They keep normalisation invertible where the recordings hardly moved.
+LEAST_STATE_SPAN = np.array([0.02] * 3 + [0.04] * 6 + [1.0])
+LEAST_ACTION_SPAN = np.array([0.004] * 3 + [0.02] * 3 + [1.0])
+LARGEST_NORMALISED = 4.0  # a range grows until rare large motions lie within this, so that none swamps the loss
 
 
 class Embodiment(Settings):
+    """One robot's side of the contract: what its states, images and chunks mean."""
+
     frame: Frame
     cameras: list[Camera]
     statistics: Statistics
-    category: str = ""  # by default, its own name
+    category: str = ""
+    """Datasets of one category share their statistics. It is empty for an imported robot."""
+    clipped: bool = False
+    """Whether the expert learnt actions that were clipped to `statistics`, as in checkpoint format 1."""
+    tool_axes: dict[str, str] = {}
+    """The spec's `forward` and `down`, by the recorded pose that they apply to."""
+    uprightness: Range | None = None
+    """The range of `uprightness` in training."""
+    datasets: list[str] = []
+    """Digests of the datasets that it was pre-trained on."""
 
     @property
     def state_size(self) -> int:
         return len(self.statistics.state.low)
 
+    @property
+    def action_size(self) -> int:
+        return len(self.statistics.actions.low)
 
-def categories(robots: Mapping[str, Embodiment]) -> dict[str, Statistics]:
-    return {robot.category or name: robot.statistics for name, robot in robots.items()}
+    @property
+    def native(self) -> bool:
+        """Whether states and chunks are in egolap's conventions, and not those of an imported model."""
+        return bool(self.category)
+
+    def normalise_state(self, state: States) -> States:
+        """The state in [-1, 1], which is what the prompt's bins cover."""
+        return self.statistics.state.normalise(state).clip(-1, 1)
+
+    def normalise(self, chunk: Chunks) -> Chunks:
+        """A chunk in physical units, as the expert learns it."""
+        normalised = self.statistics.actions.normalise(chunk)
+        return normalised.clip(-1, 1) if self.clipped else normalised
+
+    def denormalise(self, chunk: Float[np.ndarray, "*shape steps size"]) -> Chunks:
+        """The expert's output in physical units, without the columns that only pad it."""
+        used = chunk[..., : self.action_size]
+        return self.statistics.actions.restore(used.clip(-1, 1) if self.clipped else used)
 
 
-def of_sets(data: Mixture, known: Mapping[str, Statistics]) -> dict[str, Embodiment]:
-    """By the name of each set. A category keeps its `known` statistics, or else gets the envelope of its sets'."""
-    found = {}
-    for name, dataset in data.sets.items():
-        info = dataset.info
-        peers = [each.info.statistics for each in data.sets.values() if each.info.category == info.category]
-        peers = [known[info.category]] if info.category in known else peers
-        if any(len(each.state.low) != len(info.statistics.state.low) for each in peers):
-            raise UserError(f"{dataset.folder} has other arms than the rest of '{info.category}'; change its category")
-        statistics = Statistics(**{key: Range.envelope([getattr(each, key) for each in peers]) for key, _ in peers[0]})
-        found[name] = Embodiment(frame=info.frame, cameras=info.cameras, statistics=statistics, category=info.category)
-    return found
+def uprightness(states: States) -> Float[np.ndarray, "*shape arms"]:
+    """The vertical part of each tool's up axis: 1 if the gripper points down, and -1 if it points up."""
+    arms = states.reshape(*states.shape[:-1], -1, ARM_STATE)
+    return frames.from_six_d(arms[..., 3:9].astype(float))[..., 2, 2]
 
 
-def learnt(data: Mixture, before: Mapping[str, Embodiment]) -> dict[str, Embodiment]:
-    """After training on `data`. A single set goes by its category, and a mixture's sets by their names."""
-    new = of_sets(data, categories(before))
-    return dict(before) | (new if len(new) > 1 else {robot.category: robot for robot in new.values()})
+def measure_statistics(datasets: Sequence[Dataset]) -> Statistics:
+    """Statistics that suit all of `datasets`, and under which no motion is lost."""
+    return Statistics.envelope([_statistics(dataset) for dataset in datasets])
+
+
+def describe(dataset: Dataset, statistics: Statistics) -> Embodiment:
+    """The robot of a dataset, for a model that is trained on it under `statistics`."""
+    return Embodiment(
+        frame=dataset.info.frame,
+        cameras=dataset.info.cameras,
+        statistics=statistics,
+        category=dataset.info.category,
+        tool_axes=dataset.tool_axes,
+        uprightness=Range.of(uprightness(dataset.motion_sample.states)),
+        datasets=[dataset.digest],
+    )
+
+
+def _statistics(dataset: Dataset) -> Statistics:
+    percentiles = dataset.info.statistics
+    arms = len(percentiles.actions.low) // ARM_ACTION
+    state = _with_whole_grippers(percentiles.state, ARM_STATE).widened(np.tile(LEAST_STATE_SPAN, arms))
+
+    actions = _with_whole_grippers(percentiles.actions, ARM_ACTION)
+    furthest = np.abs(dataset.motion_sample.actions - actions.middle).max(axis=(0, 1))
+    least_span = np.maximum(np.tile(LEAST_ACTION_SPAN, arms), 2 * furthest / LARGEST_NORMALISED)
+    return Statistics(state=state, actions=actions.widened(least_span))
+
+
+def _with_whole_grippers(limits: Range, arm_size: int) -> Range:
+    """Grippers run from 0 to 1. Percentiles would miss one that is seldom closed."""
+    low, high = np.reshape([limits.low, limits.high], (2, -1, arm_size))
+    low[:, -1] = 0
+    high[:, -1] = 1
+    return Range(low=low.ravel().tolist(), high=high.ravel().tolist())

@@ -85,7 +85,7 @@ class Encoder:
 
     def observation(self, window: Window, noise: Float[np.ndarray, " state"] | float = 0.0) -> Observation:
         robot = self._robots[window.dataset]
-        state = robot.statistics.state.normalise(window.state) + noise
+        state = robot.normalise_state(window.state) + noise
         text = prompt.write_prompt(window.instruction, robot.frame, state, self.codec.conventions.prompt)
         return Observation(images=window.images, prompt=self.codec.prompt(text))
 
@@ -100,7 +100,7 @@ class Encoder:
         return Room(*np.max(list(map(lengths, specimens(train))), axis=0).tolist())
 
     def chunk(self, window: Window, steps: int = CHUNK_STEPS) -> Float[np.ndarray, "steps action"]:
-        return self._robots[window.dataset].statistics.actions.normalise(windows.resample(window.actions, steps))
+        return self._robots[window.dataset].normalise(windows.resample(window.actions, steps))
 
     def actions(self, window: Window) -> Float[np.ndarray, "steps size"]:
         return windows.widen(self.chunk(window, self.expert.steps), self.expert.chunk[1])

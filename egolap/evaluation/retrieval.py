@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float
 from egolap import files
 from egolap.checkpoints import manifest, store
 from egolap.config.model import ModelConfig
-from egolap.data import embodiments, loader
+from egolap.data import contract, loader
 from egolap.data.dataset import Window
 from egolap.data.mixture import Joined, Mixture
 from egolap.errors import UserError
@@ -104,7 +104,7 @@ def queries(dataset: Mixture, observations: int) -> list[list[Window]]:
 def _features(checkpoint: manifest.Checkpoint, dataset: Mixture, windows: Sequence[Window]) -> Float[np.ndarray, "N D"]:
     """The instruction is withheld, since it names the skill. An unknown body has its set's statistics."""
     card, model = checkpoint.card, checkpoint.card.model
-    encoder = card.model_copy(update={"embodiments": embodiments.learnt(dataset, card.embodiments)}).encoder(dataset)
+    encoder = card.model_copy(update={"embodiments": contract.adapt(card.embodiments, dataset)}).encoder(dataset)
     weights = jax.device_put(store.load(checkpoint.folder / manifest.WEIGHTS, ("vision.", "trunk."), dtype="float32"))
     seen = [encoder.observation(replace(window, instruction="")) for window in windows]
     room, pooled = max(len(each.prompt) for each in seen), jax.jit(functools.partial(pool, model))

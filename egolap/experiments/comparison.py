@@ -12,7 +12,7 @@ from egolap.checkpoints import manifest
 from egolap.config.base import flatten
 from egolap.config.closed_loop import SimConfig
 from egolap.config.jobs import GrpoConfig
-from egolap.data import embodiments
+from egolap.data import contract
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
 from egolap.evaluation.paired import paired_difference
@@ -118,7 +118,7 @@ def _caveats(arms: Arms, data: Mixture) -> list[str]:
         for name in (single if len(single) < max(3, len(arms)) else ["Each arm"])
     ]
     cards = [manifest.find(runs[0].path).card for runs in arms.values()]
-    robots = [embodiments.of_sets(data, embodiments.categories(card.embodiments)) for card in cards]
+    robots = [contract.robots_for_datasets(card.embodiments, data, trained_on=True) for card in cards]
     if len({repr([robot.statistics.actions for robot in each.values()]) for each in robots}) > 1:
         caveats.append("The arms normalise actions differently, so their flow losses are not on one scale.")
     return caveats

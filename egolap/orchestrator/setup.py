@@ -140,7 +140,9 @@ def _inputs(
             check_grounded(dataset)
         codes = codec.size if codec else 0
         if source:
-            return dataset, cards.continued(config, source.card, dataset, codes)
+            card = cards.continued(config, source.card, dataset, codes)
+            cards.check_asked(config, card)
+            return dataset, card
         return dataset, cards.from_scratch(config, dataset, codes)
     assert source is not None
     if source.card.actions != "language":

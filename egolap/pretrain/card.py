@@ -3,7 +3,7 @@
 from egolap.checkpoints.manifest import Card
 from egolap.config.base import flatten
 from egolap.config.jobs import PretrainConfig
-from egolap.data import embodiments
+from egolap.data import contract
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
 from egolap.language.tokens import Codec, fit_tokenizer
@@ -18,27 +18,41 @@ def from_scratch(config: PretrainConfig, data: Mixture, codes: int = 0) -> Card:
     texts = (text for window in windows for text in (window.instruction, reasons(config.target, window)) if text)
     tokenizer = fit_tokenizer(texts, config.conventions, config.model.trunk.vocabulary, config.target.grounded, codes)
     trunk = config.model.trunk.model_copy(update={"vocabulary": Codec(tokenizer, config.conventions).size})
-    return Card(
+    card = Card(
         model=config.model.model_copy(update={"trunk": trunk}),
         conventions=config.conventions,
-        embodiments=embodiments.learnt(data, {}),
+        embodiments=contract.adapt({}, data),
         tokenizer=tokenizer,
         actions=config.target.actions,
+        expert_trained=config.flow_weight > 0,
     )
+    return card.having_seen(data)
 
 
 def continued(config: PretrainConfig, card: Card, data: Mixture, codes: int = 0) -> Card:
-    """Statistics that a model was trained with stay; a new category of robot brings its own."""
+    """The card of a model that goes on from `card`, adapted to the robots of `data`."""
     if not card.pretrained:  # what it has not learnt is the config's to choose
         model = card.model if card.embodiments else card.model.model_copy(update={"expert": config.model.expert})
         card = card.model_copy(update={"model": model, "conventions": config.conventions, "embodiments": {}})
-    asked, has = flatten(config.model_dump(exclude_unset=True)), flatten(card.model_dump(exclude={"embodiments"}))
-    for key in sorted(asked.keys() & has.keys() - {"model.trunk.vocabulary"}):
+    if codes:
+        Codec(card.tokenizer, card.conventions).code_ids(codes)  # refuses now what the trainer would refuse later
+    robots = contract.adapt(card.embodiments, data)
+    known = [(robot.frame, robot.statistics) for robot in card.embodiments.values()]
+    expert_fits = card.has_expert and all((robot.frame, robot.statistics) in known for robot in robots.values())
+    changes = {
+        "embodiments": robots,
+        "actions": config.target.actions,
+        "expert_trained": config.flow_weight > 0 or expert_fits,
+    }
+    return card.model_copy(update=changes).having_seen(data)
+
+
+def check_asked(config: PretrainConfig, card: Card) -> None:
+    """Refuse a config that asks for other dimensions or conventions than the starting checkpoint has."""
+    asked = flatten(config.model_dump(include={"model", "conventions"}, exclude_unset=True))
+    has = flatten(card.model_dump(include={"model", "conventions"}))
+    for key in sorted(asked.keys() - {"model.trunk.vocabulary"}):
         if asked[key] != has[key]:
             raise UserError(
                 f"the checkpoint does not fit: its {key} is {has[key]}, not {asked[key]}; change the config"
             )
-    if codes:
-        Codec(card.tokenizer, card.conventions).code_ids(codes)  # refuses now what the trainer would refuse later
-    robots = embodiments.learnt(data, card.embodiments)
-    return card.model_copy(update={"embodiments": robots, "actions": config.target.actions})

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from egolap import files, hub
 from egolap.config.codecs import FastConfig, OatConfig
 from egolap.config.model import ARM_ACTION
-from egolap.data import embodiments
+from egolap.data import contract
 from egolap.data.mixture import Joined, Mixture
 from egolap.data.statistics import Range
 from egolap.errors import UserError
@@ -92,7 +92,7 @@ def measure(source: files.PathLike, data: files.PathLike) -> dict[str, Any]:
 
 def _chunks(dataset: Mixture, part: Joined, count: int) -> Iterator[tuple[Chunk, Range]]:
     """Normalised as in pre-training."""
-    robots = embodiments.of_sets(dataset, {})
+    robots = contract.robots_for_datasets(contract.adapt({}, dataset), dataset)
     for window in map(part.__getitem__, part.spread(count)):
         scale = robots[window.dataset].statistics.actions
         yield scale.normalise(window.actions), scale

@@ -18,9 +18,9 @@ SETTINGS, TOKENIZER = "processor_config.json", "tokenizer.json"  # as in the rel
 
 
 def spell(chunk: Chunk, scale: float, lowest: int) -> str:
-    """One character for each coefficient."""
+    """One character for each coefficient. The alphabet runs from `lowest` to its negative."""
     coefficients = np.rint(scale * scipy.fft.dct(chunk, axis=0, norm="ortho")).astype(int)
-    return "".join(map(chr, np.maximum(coefficients.ravel() - lowest, 0).tolist()))
+    return "".join(map(chr, (coefficients.ravel().clip(lowest, -lowest) - lowest).tolist()))
 
 
 class Fast:
@@ -47,8 +47,9 @@ class Fast:
 
 
 def fit(config: FastConfig, chunks: Sequence[Chunk]) -> dict[str, bytes]:
-    """The alphabet holds every coefficient of a chunk within [-1, 1], so only the rounding loses anything."""
-    reach = math.ceil(config.scale * CHUNK_STEPS**0.5)
+    """The alphabet holds every coefficient of a chunk as large as any of `chunks`, so only rounding loses anything."""
+    largest = max(CHUNK_STEPS**0.5, *(np.linalg.norm(chunk, axis=0).max() for chunk in chunks))
+    reach = math.ceil(config.scale * largest)
     if config.vocabulary < len(alphabet := [chr(n) for n in range(2 * reach + 1)]):
         raise UserError(f"vocabulary is {config.vocabulary}, but this scale needs at least {len(alphabet)}; raise it")
     pairs = tokenizers.Tokenizer(tokenizers.models.BPE())

@@ -1,0 +1,196 @@
+"""The contract between a checkpoint's robots, a dataset and a live request.
+
+Pre-training adapts a checkpoint to its data (`adapt`). Nothing else can, so whatever does not fit is refused
+(`robots_for_datasets`, `robot_for_request`).
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from egolap.config.model import ARM_STATE
+from egolap.data import embodiments
+from egolap.data.dataset import Dataset
+from egolap.data.embodiments import Embodiment
+from egolap.data.mixture import Mixture
+from egolap.data.statistics import Range, Statistics
+from egolap.errors import UserError
+
+Robots = Mapping[str, Embodiment]
+
+# A window is out of range if it passes a range by half the span, and by at least this much. For one arm.
+STATE_MARGIN = np.array([0.05] * 3 + [0.35] * 6 + [np.inf])
+ACTION_MARGIN = np.array([0.02] * 3 + [np.radians(10)] * 3 + [np.inf])
+MOST_OUT_OF_RANGE = 0.5  # the share of a dataset's windows
+# Fine-tuning keeps statistics that hold the dataset's percentiles within this share of their span,
+# and its largest motion within so many spans.
+KEPT_SLACK = 0.1
+KEPT_SPANS = 4.0
+# A live state is refused this far outside its range in training.
+REACH_MARGIN_M = 1.0
+UPRIGHTNESS_MARGIN = 1.0
+IMPORTED_SPANS = 10.0
+TOLERANCE = 0.1  # of a rotation's columns, and of a gripper's ends
+
+
+def adapt(robots: Robots, data: Mixture) -> dict[str, Embodiment]:
+    """The robots that a checkpoint knows once it has been pre-trained on `data`.
+
+    A single dataset is named by its category, and a mixture's by their own names.
+    """
+    by_category: dict[str, list[Dataset]] = {}
+    for dataset in data.sets.values():
+        by_category.setdefault(dataset.info.category, []).append(dataset)
+    statistics = {category: _adapted_statistics(robots, peers) for category, peers in by_category.items()}
+
+    adapted = dict(robots)
+    for name, dataset in data.sets.items():
+        key = name if len(data.sets) > 1 else dataset.info.category
+        adapted.pop(key, None)  # the latest robot comes last
+        adapted[key] = embodiments.describe(dataset, statistics[dataset.info.category])
+    return adapted
+
+
+def robots_for_datasets(robots: Robots, data: Mixture, trained_on: bool = False) -> dict[str, Embodiment]:
+    """The checkpoint's robot for each of the mixture's datasets, by the dataset's name.
+
+    `trained_on` says that the checkpoint comes from a run on this very data, which then fits by definition.
+    """
+    return {name: _robot_for_dataset(robots, dataset, trained_on) for name, dataset in data.sets.items()}
+
+
+def check_unseen(trained_episodes: Collection[str], data: Mixture) -> None:
+    """Refuse data whose held-out episodes the checkpoint was trained on, as when a recording is split again."""
+    for dataset in data.sets.values():
+        for episode, fingerprint in dataset.heldout.fingerprints().items():
+            if fingerprint in trained_episodes:
+                raise UserError(
+                    f"{dataset.folder} holds out episode {episode}, but the checkpoint was trained on it; "
+                    "prepare the set with the holdout_every that training had"
+                )
+
+
+def robot_for_request(
+    robots: Robots, state: Float[np.ndarray, " state"], cameras: Collection[str], name: str | None = None
+) -> Embodiment:
+    """The robot that a live request comes from. `name` chooses, where several have its state size and cameras."""
+    if name:
+        if name not in robots:
+            raise UserError(f"no embodiment {name[:80]!r} is known; choose from {', '.join(robots)}")
+        robots = {name: robots[name]}
+
+    sized = {key: robot for key, robot in robots.items() if state.shape == (robot.state_size,)}
+    if not sized or not np.isfinite(state).all():
+        sizes = ", ".join(f"{robot.state_size} for {key}" for key, robot in robots.items())
+        raise UserError(f"state must be a row of finite numbers, ten for each arm: {sizes}")
+
+    fitting = {key: robot for key, robot in sized.items() if set(cameras) <= set(robot.cameras)}
+    if not cameras or not fitting:
+        known = dict.fromkeys(camera for robot in sized.values() for camera in robot.cameras)
+        raise UserError(f"images needs at least one of, and nothing but, the robot's: {', '.join(known)}")
+
+    robot, *others = fitting.values()
+    if any((other.frame, other.statistics) != (robot.frame, robot.statistics) for other in others):
+        raise UserError(f"the request fits several robots; name its embodiment: {', '.join(fitting)}")
+    problems = [_state_problem(each, state) for each in fitting.values()]
+    if all(problems):
+        raise UserError(f"state: {problems[0]}")
+    return robot
+
+
+def _of_category(robots: Robots, category: str) -> list[Embodiment]:
+    """The latest first. An imported robot's category is its name."""
+    return [robot for name, robot in reversed(list(robots.items())) if (robot.category or name) == category]
+
+
+def _robot_for_dataset(robots: Robots, dataset: Dataset, trained_on: bool) -> Embodiment:
+    candidates = _of_category(robots, dataset.info.category)
+    for robot in candidates:
+        if dataset.digest in robot.datasets:
+            return robot
+    misfits = [_misfit(robot, dataset) for robot in candidates]
+    if None in misfits:
+        return candidates[misfits.index(None)]
+    if candidates and trained_on:
+        return candidates[0].model_copy(update={"frame": dataset.info.frame, "cameras": dataset.info.cameras})
+
+    known = dict.fromkeys(robot.category or name for name, robot in robots.items())
+    reason = misfits[0] if misfits else f"it is {dataset.info.category}, and the checkpoint knows {', '.join(known)}"
+    raise UserError(
+        f"the checkpoint does not fit {dataset.folder}: {reason}; run `egolap pretrain --init` on this set first"
+    )
+
+
+def _misfit(robot: Embodiment, dataset: Dataset) -> str | None:
+    """Why a model that knows `robot` cannot be used on `dataset` as it is, if it cannot."""
+    info = dataset.info
+    if (len(info.statistics.state.low), len(info.statistics.actions.low)) != (robot.state_size, robot.action_size):
+        return "it has other arms"
+    if info.frame != robot.frame:
+        return f"its actions are in the {info.frame} frame, and the checkpoint's in the {robot.frame} frame"
+    if not set(info.cameras) <= set(robot.cameras):
+        return f"it has the cameras {', '.join(info.cameras)}, and the checkpoint {', '.join(robot.cameras)}"
+    for pose, axes in dataset.tool_axes.items():
+        if robot.tool_axes.get(pose, axes) != axes:
+            return f"its tool axes are {axes}, and the checkpoint's {robot.tool_axes[pose]}"
+
+    sample = dataset.motion_sample
+    states = _far_outside(robot.statistics.state, sample.states, STATE_MARGIN).any(axis=1)
+    if states.mean() > MOST_OUT_OF_RANGE:
+        return f"{states.mean():.0%} of its poses are far outside the checkpoint's range (another robot or tool axes?)"
+    motions = _far_outside(robot.statistics.actions, sample.actions, ACTION_MARGIN).any(axis=(1, 2))
+    if motions.mean() > MOST_OUT_OF_RANGE:
+        return f"{motions.mean():.0%} of its motions are far outside the checkpoint's range (another robot or fps?)"
+    return None
+
+
+def _far_outside(limits: Range, values: np.ndarray, arm_margin: np.ndarray) -> np.ndarray:
+    least = np.tile(arm_margin, len(limits.low) // len(arm_margin))
+    return limits.excludes(values, np.maximum(limits.span / 2, least))
+
+
+def _adapted_statistics(robots: Robots, datasets: Sequence[Dataset]) -> Statistics:
+    """One category's statistics: kept if they suit the datasets, widened for the same robot, and new for another."""
+    first = datasets[0].info
+    for dataset in datasets:
+        if len(dataset.info.statistics.state.low) != len(first.statistics.state.low):
+            raise UserError(f"{dataset.folder} has other arms than the rest of '{first.category}'; change its category")
+    measured = embodiments.measure_statistics(datasets)
+    for robot in _of_category(robots, first.category):
+        if any(_misfit(robot, dataset) is None for dataset in datasets):
+            suits = all(_suits(robot.statistics, dataset) for dataset in datasets)
+            return robot.statistics if suits else Statistics.envelope([robot.statistics, measured])
+    return measured
+
+
+def _suits(statistics: Statistics, dataset: Dataset) -> bool:
+    own = dataset.info.statistics
+    for kept, needed in ((statistics.state, own.state), (statistics.actions, own.actions)):
+        if kept.excludes(np.array([needed.low, needed.high]), KEPT_SLACK * kept.span + 1e-6).any():
+            return False
+    return not statistics.actions.excludes(
+        dataset.motion_sample.actions, KEPT_SPANS * statistics.actions.span + 1e-6
+    ).any()
+
+
+def _state_problem(robot: Embodiment, state: Float[np.ndarray, " state"]) -> str | None:
+    """Why `state` cannot be this robot's, if it cannot."""
+    limits = robot.statistics.state
+    if not robot.native:  # its layout is unknown, so only the scale can be checked
+        far = limits.excludes(state, IMPORTED_SPANS * max(limits.span.max(), 0.1))
+        return f"value {far.argmax()} is far outside the model's range; is its unit right?" if far.any() else None
+
+    arms = state.reshape(-1, ARM_STATE)
+    if limits.excludes(state, REACH_MARGIN_M).reshape(arms.shape)[:, :3].any():
+        return f"a position is over {REACH_MARGIN_M:g} m from any in training; give metres, in the base frame"
+    columns = arms[:, 3:9].reshape(-1, 2, 3)
+    if np.abs(columns @ columns.mT - np.eye(2)).max() > TOLERANCE:
+        return "the six numbers after a position must be the first two columns of a rotation matrix"
+    if np.abs(arms[:, -1] - 0.5).max() > 0.5 + TOLERANCE:
+        return "a gripper must lie from 0 (closed) to 1 (open)"
+    if robot.uprightness and robot.uprightness.excludes(embodiments.uprightness(state), UPRIGHTNESS_MARGIN).any():
+        return (
+            "a tool is turned over, against all of training; give its forward and left axes, as the spec defines them"
+        )
+    return None
