@@ -10,7 +10,6 @@ from egolap.evaluation.heldout import evaluate
 from egolap.orchestrator.grpo import grpo
 from egolap.orchestrator.pretraining import pretrain
 from egolap.report.run import report
-from egolap.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -19,11 +18,9 @@ def run_demo(out: files.PathLike) -> dict[str, Any]:
     """Running it again resumes it."""
     supervised, tuned = (files.local(out) / name for name in ("sft", "rl"))
     log.info("1/3 simulating demonstrations and pre-training, in %s", supervised)
-    settings = load(PretrainConfig, "demo")
-    pretrain(settings, supervised)
+    pretrain(load(PretrainConfig, "demo"), supervised)
     log.info("2/3 GRPO on local Ray, in %s", tuned)
-    data = RunFolder(supervised).dataset(settings)
-    grpo(load(GrpoConfig, "demo").model_copy(update={"data": data}), tuned, supervised)
+    grpo(load(GrpoConfig, "demo"), tuned, supervised)
     log.info("3/3 evaluating on held-out episodes")
     results = {"before": evaluate(supervised), "after": evaluate(tuned)}
     keys = ("sampled_cost", "valid_sampled_cost", "greedy_cost", "invalid_rate", "flow_loss")

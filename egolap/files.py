@@ -1,9 +1,9 @@
 """Reading what people typed, and writing so that a crash leaves the old file or the new one."""
 
 import contextlib
+import fnmatch
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from etils import epath
 from egolap.errors import UserError
 
 PathLike = str | os.PathLike[str]
+PARTIAL = ".partial"
 
 
 def path(location: PathLike) -> epath.Path:
@@ -24,10 +25,30 @@ def is_local(location: PathLike) -> bool:
     return "://" not in os.fspath(location)
 
 
+def is_inside(location: PathLike, folder: PathLike) -> bool:
+    """Whether `location` is `folder` or lies in it, whatever links lead to either."""
+    inner, outer = (Path(each).resolve() if is_local(each) else Path(each) for each in (location, folder))
+    return inner.is_relative_to(outer)
+
+
+def children(folder: epath.Path, pattern: str) -> list[epath.Path]:
+    """The entries whose names match, in order. etils' `glob` would take the folder's own name for a pattern too."""
+    entries = folder.iterdir() if folder.is_dir() else ()
+    return sorted(entry for entry in entries if fnmatch.fnmatchcase(entry.name, pattern))
+
+
+def is_writable(location: PathLike) -> bool:
+    """Whether a file or folder could be made there."""
+    if not is_local(location):
+        return True
+    nearest = next(each for each in Path(location).absolute().parents if each.exists())
+    return nearest.is_dir() and os.access(nearest, os.W_OK)
+
+
 def local(location: PathLike) -> Path:
     if not is_local(location):
         raise UserError(f"{location} must be on a local or mounted file system; copy the result afterwards")
-    return Path(location).expanduser().absolute()
+    return Path(location).expanduser().resolve()
 
 
 def write_atomic(file: epath.Path, content: bytes) -> None:
@@ -42,32 +63,50 @@ def write_atomic(file: epath.Path, content: bytes) -> None:
 
 
 def check_free(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    """Refuse an output folder that holds anything but our own unfinished work."""
+    if out.exists() and (not out.is_dir() or any(entry.name != PARTIAL for entry in out.iterdir())):
         raise UserError(f"{out} already exists; choose another --out, or remove it")
 
 
 @contextlib.contextmanager
 def new_folder(out: PathLike) -> Iterator[Path]:
-    """A folder that moves to `out` only once it is whole."""
-    check_free(out := local(out))
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
-        (folder := Path(scratch, "new")).mkdir()
-        yield folder
-        folder.rename(out)
+    """A folder whose content moves to `out` only once it is complete. A failure leaves nothing behind."""
+    out = local(out)
+    with work_folder(out) as work:
+        folder = work / "new"
+        shutil.rmtree(folder, ignore_errors=True)  # what a killed job left
+        folder.mkdir()
+        try:
+            yield folder
+        except BaseException:
+            shutil.rmtree(work)
+            raise
+        publish(folder, out)
 
 
 @contextlib.contextmanager
 def work_folder(out: Path) -> Iterator[Path]:
     """Where `out` is made. It outlasts a failure, so that the work can resume."""
     check_free(out)
-    (work := out.with_name(f".{out.name}.partial")).mkdir(parents=True, exist_ok=True)
+    # An empty folder that exists may be a mount point or someone's working folder, so it is filled, not replaced.
+    work = out / PARTIAL if out.exists() else out.with_name(f".{out.name}{PARTIAL}")
+    work.mkdir(parents=True, exist_ok=True)
     try:
         with filelock.FileLock(work / "lock", timeout=0):
             yield work
             shutil.rmtree(work)
     except filelock.Timeout:
         raise UserError(f"another job is preparing {out}; wait for it") from None
+
+
+def publish(folder: Path, out: Path) -> None:
+    """Move finished work from within `work_folder(out)` to `out`."""
+    if not out.exists():
+        folder.rename(out)
+        return
+    check_free(out)
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.suffix == ".json"):  # a manifest comes last
+        entry.rename(out / entry.name)
 
 
 def flush(*locations: PathLike) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 from egolap.bench import stand_ins, workloads
 from egolap.config import loading
 from egolap.config.jobs import GrpoConfig
-from egolap.orchestrator.grpo import GrpoJob, placed
-from egolap.orchestrator.setup import open_run
+from egolap.orchestrator.grpo import GrpoJob, GrpoRequirements, placed
+from egolap.orchestrator.opening import open_run
 
 SETTINGS = {
     "observations": 32,
@@ -47,7 +47,7 @@ def measure(updates: int, overrides: Iterable[str] = ()) -> dict[str, Any]:
         steps = WARM_UP + updates + config.fleet.staleness
         config = config.model_copy(update={"data": str(dataset.location), "steps": steps})
         with (
-            open_run(config, Path(scratch, "run"), Path(scratch, "start"), None) as run,
+            open_run(config, GrpoRequirements(), Path(scratch, "run"), Path(scratch, "start"), None) as run,
             placed(config) as (site, config),
             contextlib.closing(TimedJob(config, run, site)) as job,
         ):

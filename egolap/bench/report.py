@@ -21,7 +21,8 @@ from egolap.language import grammar
 from egolap.rewards.scoring import Scorer, TextGroup
 from egolap.rollouts import Group, Samples, Target
 from egolap.runs import records
-from egolap.runs.folder import RunFolder, RunInfo
+from egolap.runs.folder import RunFolder
+from egolap.runs.info import DataOrder, RunInfo
 
 ROLLOUTS = 10_000_000
 DISTINCT_STEPS = 8  # the run repeats these, since making rollouts is not what is measured
@@ -36,7 +37,11 @@ def measure(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
         dataset = workloads.make_set(workloads.WORKLOADS["bench-small"], config.observations, Path(scratch, "set"))
         config = config.model_copy(update={"data": str(dataset.location), "steps": -(-ROLLOUTS // size)})
         run = RunFolder(scratch)
-        run.write_info(RunInfo(command="grpo", config=config.model_dump(), data_digest=dataset.digest))
+        run.write_info(
+            RunInfo(
+                command="grpo", data_order=DataOrder(seed=0), config=config.model_dump(), data_digest=dataset.digest
+            )
+        )
         made, logging = [], []
         for scored in (_random_step(config, dataset, rng) for _ in range(DISTINCT_STEPS)):
             start = time.perf_counter()

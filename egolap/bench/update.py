@@ -11,8 +11,8 @@ from egolap import plan
 from egolap.bench import parity, policy, timing, workloads
 from egolap.config.jobs import GrpoConfig
 from egolap.data.mixture import Mixture
-from egolap.orchestrator.grpo import GrpoJob, placed
-from egolap.orchestrator.setup import open_run
+from egolap.orchestrator.grpo import GrpoJob, GrpoRequirements, placed
+from egolap.orchestrator.opening import open_run
 from egolap.training.mesh import reserve_cpu_devices
 
 PHASES = ("wait_seconds", "reward_seconds", "learn_seconds")
@@ -43,7 +43,7 @@ def time_updates(config: GrpoConfig, data: Mixture, start: Path, out: Path) -> d
     config = config.model_copy(update={"data": str(data.location)})
     before = timing.matmul_gflops(config.precision)
     with (
-        open_run(config, out, start, None) as run,
+        open_run(config, GrpoRequirements(), out, start, None) as run,
         placed(config) as (site, config),
         contextlib.closing(TimedJob(config, run, site)) as job,
     ):

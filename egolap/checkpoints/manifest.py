@@ -1,11 +1,13 @@
 """Finding and checking checkpoints. A checkpoint exists once its manifest does, which is written last."""
 
+import contextlib
+import dataclasses
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeVar
 
 import pydantic
 import xxhash
@@ -25,11 +27,19 @@ from egolap.language.tokens import Codec
 FORMAT = 2
 MANIFEST, TOKENIZER, WEIGHTS, STATE = "checkpoint.json", "tokenizer.json", "weights", "state"
 BEST = "best"  # within a run, a folder like a run's, which keeps one checkpoint
+LAST_SAVED = "last-saved-step"  # within a run; it outlasts the checkpoints, so that their absence is noticed
+ATTEMPTS = 5  # to read the newest checkpoint of a run that keeps replacing it
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
 class DamagedError(UserError):
     pass
+
+
+class PrunedError(UserError):
+    def __init__(self, folder: epath.Path) -> None:
+        super().__init__(f"{folder} was removed by its run while it was being read; try again, or copy it first")
 
 
 class Card(Settings):
@@ -95,24 +105,33 @@ class Checkpoint:
                     robot["clipped"] = bool(robot.get("category"))
             card = Card(**fields["card"], tokenizer=(folder / TOKENIZER).read_text())
         except (FileNotFoundError, ValueError, KeyError, TypeError):
+            check_not_pruned(folder)
             raise DamagedError(f"{folder} is damaged: {MANIFEST} or {TOKENIZER} is unreadable") from None
         digests = fields["files"]
         return cls(
             folder=folder, step=fields["step"], weights_digest=fields["weights_digest"], card=card, digests=digests
         )
 
-    def verify(self, state: bool) -> Self:
+    def verify(self, state: bool, committed: bool = True) -> Self:
         """Read every file that will be used. The optimiser's `state` matters only for resuming."""
         for name, digest in self._files(state).items():
-            if not (self.folder / name).exists() or _digest_file(self.folder / name) != digest:
-                raise DamagedError(f"{self.folder} is damaged: {name} is missing or altered")
+            with contextlib.suppress(FileNotFoundError):
+                if _digest_file(self.folder / name) == digest:
+                    continue
+            if committed:
+                check_not_pruned(self.folder)
+            raise DamagedError(f"{self.folder} is damaged: {name} is missing or altered")
         return self
 
     def copy(self, folder: epath.Path, state: bool) -> None:
+        """Replace `folder` with a copy, which is read back before it counts as a checkpoint."""
+        if files.is_inside(self.folder, folder):
+            raise UserError(f"{self.folder} cannot be copied over itself; choose another --out")
         folder.rmtree(missing_ok=True)
         for name in self._files(state):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self.folder / name).copy(folder / name)
+        dataclasses.replace(self, folder=folder).verify(state, committed=False)
         commit(folder, self.step, self.weights_digest, self.card)
 
     def _files(self, state: bool) -> dict[str, str]:
@@ -144,20 +163,63 @@ def saved_steps(run: epath.Path, committed: bool = True) -> list[int]:
     return sorted(int(n) for n, f in names.items() if n.isdecimal() and (not committed or (f / MANIFEST).exists()))
 
 
+def last_saved_step(run: epath.Path) -> int:
+    """The step of the run's latest save, or 0 if it has recorded none."""
+    text = (run / LAST_SAVED).read_text() if (run / LAST_SAVED).exists() else ""
+    return int(text) if text.strip().isdecimal() else 0
+
+
+def record_saved_step(run: epath.Path, step: int) -> None:
+    files.write_atomic(run / LAST_SAVED, f"{step}\n".encode())
+
+
+def remove(folder: epath.Path) -> None:
+    """Delete a checkpoint, its manifest first, so that half of one never looks complete."""
+    (folder / MANIFEST).unlink(missing_ok=True)
+    folder.rmtree()
+
+
+def check_not_pruned(folder: epath.Path) -> None:
+    """After a failed read: tell a checkpoint that its run has just removed from a damaged one."""
+    if not (folder / MANIFEST).exists():
+        raise PrunedError(folder)
+
+
+def despite_pruning(read: Callable[[], T]) -> T:
+    """The result of `read`, which is tried again if a running job removes the checkpoint under it."""
+    for _ in range(ATTEMPTS - 1):
+        with contextlib.suppress(PrunedError):
+            return read()
+    return read()
+
+
 def find(location: files.PathLike, state: bool = False, best: bool = False) -> Checkpoint:
     """The verified checkpoint at `location`, or the newest of the run there; with `best`, its best if it keeps one."""
-    folder = files.path(location)
-    if best and (kept := saved_steps(folder / BEST)):
-        log.info("using the best checkpoint of %s in simulation, that of step %d", location, kept[-1])
-        folder = folder / BEST
-    if not (folder / MANIFEST).exists():
-        if not (steps := saved_steps(folder)):
-            raise UserError(f"{location} is not a checkpoint, nor a run that has one; give what `pretrain` wrote")
-        folder = step_folder(folder, steps[-1])
     try:
-        return Checkpoint.open(folder).verify(state)
+        return despite_pruning(lambda: Checkpoint.open(_locate(location, best)).verify(state))
     except DamagedError as error:
         raise UserError(f"{error}; restore it, or name another checkpoint") from None
+
+
+def _locate(location: files.PathLike, best: bool) -> epath.Path:
+    folder = files.path(location)
+    if (folder / MANIFEST).exists():
+        return folder
+    if best and (kept := saved_steps(folder / BEST)):
+        log.info("using the best checkpoint of %s in simulation, that of step %d", location, kept[-1])
+        return step_folder(folder / BEST, kept[-1])
+    if not (steps := saved_steps(folder)):
+        raise UserError(f"{location} is not a checkpoint, nor a run that has one; give what `pretrain` wrote")
+    return step_folder(folder, steps[-1])
+
+
+def retire_best(run: epath.Path) -> None:
+    """Stop offering a run's best checkpoint, once the run trains on without comparing against it."""
+    for step in saved_steps(run / BEST):
+        aside = run / f"best-until-then-{step:06d}-{os.urandom(2).hex()}"
+        Checkpoint.open(step_folder(run / BEST, step)).copy(aside, state=False)
+        remove(step_folder(run / BEST, step))
+        log.warning("nothing is selected any more, so the best checkpoint so far moves to %s", aside.name)
 
 
 def newest_whole(run: epath.Path) -> Checkpoint | None:
@@ -175,7 +237,7 @@ def newest_whole(run: epath.Path) -> Checkpoint | None:
             log.warning("%s; moved it to %s, and resuming from step %d", reason, aside.name, step)
         return checkpoint
     if damaged:
-        raise UserError(f"{damaged[max(damaged)]}, and no older one is whole; restore it, or remove it to start over")
+        raise UserError(f"{damaged[max(damaged)]}, and no older one is whole; restore it, or choose another --out")
     return None
 
 

@@ -2,10 +2,14 @@
 
 import contextlib
 import errno
+import functools
 import os
+import re
 import shutil
+import tempfile
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,35 +22,95 @@ from egolap import files, wire
 from egolap.checkpoints import manifest
 from egolap.checkpoints.manifest import Card
 from egolap.config.jobs import CheckpointConfig
-from egolap.errors import JobError
+from egolap.errors import JobError, UserError
 
 PART_BYTES, CHUNK_BYTES = 1 << 29, 1 << 26
 Placer = Callable[[tuple[int, ...]], jax.sharding.Sharding]
 
 
+def orbax_path(folder: epath.Path) -> epath.Path:
+    """A path to `folder` that Orbax can use: it takes brackets for a pattern, and a backslash for a separator."""
+    if not re.search(r"[][*?\\]", os.fspath(folder)):
+        return folder
+    if not files.is_local(folder):
+        raise UserError(f"{folder}: Cloud Storage takes [, ], * and ? for wildcards; choose a name without them")
+    link = Path(tempfile.mkdtemp(dir=_links().name), "parent")
+    link.symlink_to(folder.parent)
+    return files.path(link / folder.name)
+
+
+@functools.cache
+def _links() -> tempfile.TemporaryDirectory:
+    return tempfile.TemporaryDirectory(prefix="egolap-links-")
+
+
+def _readable(part: epath.Path) -> epath.Path:
+    """Format 1 under a name with brackets lacks Orbax's merged index. The one process's own index stands in."""
+    own = part / "ocdbt.process_0"
+    if (part / "manifest.ocdbt").exists() or not own.exists() or not files.is_local(part):
+        return orbax_path(part)
+    view = Path(tempfile.mkdtemp(dir=_links().name))
+    for entry in (*part.iterdir(), *own.iterdir()):
+        (view / entry.name).symlink_to(entry)
+    return files.path(view)
+
+
 class Stored:
-    """The named arrays in a folder, read on demand. An imported checkpoint holds them in several parts."""
+    """The named arrays in a checkpoint's `weights` or `state`, read on demand. Imported weights have several parts."""
 
     def __init__(self, folder: epath.Path) -> None:
+        self._checkpoint = folder.parent
         # The bare handler: the manifest is the commit, and Orbax's own marks differ between file systems.
         self._reader = ocp.PyTreeCheckpointHandler()
-        self._parts = {part: self._reader.metadata(part).tree for part in sorted(folder.glob("part-*")) or [folder]}
+        with self._noticing_pruning():
+            parts = map(_readable, files.children(folder, "part-*") or [folder])
+            self._parts = {part: self._reader.metadata(part).tree for part in parts}
         self.arrays = {name: array for part in self._parts.values() for name, array in part.items()}
 
     def read(self, names: Container[str], place: Placer | None = None, dtype: str | None = None) -> dict[str, Any]:
-        """On devices as `place` says, or else in NumPy."""
-        found: dict[str, Any] = {}
-        for folder, arrays in self._parts.items():
-            if wanted := {name: array for name, array in arrays.items() if name in names}:
-                how = {
-                    name: ocp.ArrayRestoreArgs(sharding=place(tuple(array.shape)), dtype=dtype)
-                    if place
-                    else ocp.RestoreArgs(np.ndarray, dtype=dtype)
-                    for name, array in wanted.items()
-                }
-                request = ocp.args.PyTreeRestore(wanted, restore_args=how, partial_restore=True)
-                found |= self._reader.restore(folder, args=request)
-        return found
+        """The arrays with these names: on devices as `place` says, or else in NumPy."""
+        with self._noticing_pruning():
+            parts = [_restore(self._reader, *part, names, place, dtype) for part in self._parts.items()]
+        return {name: array for part in parts for name, array in part.items()}
+
+    @contextlib.contextmanager
+    def _noticing_pruning(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:  # Orbax wraps TensorStore's errors in a bare Exception
+            manifest.check_not_pruned(self._checkpoint)
+            raise
+
+
+def _restore(
+    reader: ocp.PyTreeCheckpointHandler,
+    folder: epath.Path,
+    arrays: Mapping[str, Any],
+    names: Container[str],
+    place: Placer | None = None,
+    dtype: str | None = None,
+) -> dict[str, Any]:
+    wanted = {name: array for name, array in arrays.items() if name in names}
+    if not wanted:
+        return {}
+    how = {
+        name: ocp.ArrayRestoreArgs(sharding=place(tuple(array.shape)), dtype=dtype)
+        if place
+        else ocp.RestoreArgs(np.ndarray, dtype=dtype)
+        for name, array in wanted.items()
+    }
+    return reader.restore(folder, args=ocp.args.PyTreeRestore(wanted, restore_args=how, partial_restore=True))
+
+
+def _read_back(part: epath.Path, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Open what was just written as a later job will. Orbax reports some failures only as warnings."""
+    try:
+        arrays = ocp.PyTreeCheckpointHandler().metadata(part).tree
+        found = {name: tuple(array.shape) for name, array in arrays.items()}
+    except Exception as error:
+        raise ValueError(f"it cannot be read back ({error})") from error
+    if found != shapes:
+        raise ValueError("it reads back with other arrays than were written")
 
 
 def load(
@@ -62,7 +126,9 @@ def write_streamed(folder: epath.Path, tensors: Iterable[tuple[str, np.ndarray]]
     digests: dict[str, str] = {}
     for index, part in enumerate(in_parts(tensors)):
         digests |= {name: wire.array_digest(tensor) for name, tensor in part.items()}
-        write_tree(folder / manifest.WEIGHTS / f"part-{index:03d}", part)
+        place = folder / manifest.WEIGHTS / f"part-{index:03d}"
+        write_tree(place, part)
+        _read_back(orbax_path(place), {name: tensor.shape for name, tensor in part.items()})
     manifest.commit(folder, 0, wire.combine(digests), card)
 
 
@@ -81,16 +147,18 @@ def in_parts(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np
 def write_tree(folder: epath.Path, tree: Mapping[str, Any]) -> None:
     in_place = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
     registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, in_place))
+    folder.parent.mkdir(parents=True, exist_ok=True)
     chunks = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES), tree)
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry)) as writer:
-        writer.save(folder, ocp.args.PyTreeSave(tree, save_args=chunks))
+        writer.save(orbax_path(folder), ocp.args.PyTreeSave(tree, save_args=chunks))
 
 
 class Saver:
-    """Writes one run's checkpoints, one at a time. Old ones go only after a newer one is whole."""
+    """Writes one run's checkpoints, one at a time. Old ones go only after a newer one has been read back."""
 
     def __init__(self, run: files.PathLike, config: CheckpointConfig, card: Card) -> None:
         self._run, self._config, self._card = files.path(run), config, card
+        orbax_path(self._run)  # refuses a name that no save could use
         self._writers = {
             part: ocp.AsyncCheckpointer(
                 ocp.PyTreeCheckpointHandler(),
@@ -112,10 +180,13 @@ class Saver:
                 folder.mkdir(parents=True)
             if jax.process_count() > 1:
                 multihost_utils.sync_global_devices(f"save {step}")
+            shapes = {}
             for part, arrays in {manifest.WEIGHTS: weights, manifest.STATE: state}.items():
                 if arrays:
-                    self._writers[part].save(folder / part, ocp.args.PyTreeSave(dict(arrays)))
-        self._pending = self._thread.submit(self._finish, folder, step, digest)
+                    place = orbax_path(folder / part)
+                    self._writers[part].save(place, ocp.args.PyTreeSave(dict(arrays)))
+                    shapes[place] = {name: array.shape for name, array in arrays.items()}
+        self._pending = self._thread.submit(self._finish, folder, step, digest, shapes)
 
     def check(self) -> None:
         """Raise now if a save in the background has failed."""
@@ -126,12 +197,15 @@ class Saver:
         if self._pending:
             self._pending.result()
 
-    def _finish(self, folder: epath.Path, step: int, digest: str) -> None:
+    def _finish(self, folder: epath.Path, step: int, digest: str, shapes: Mapping[epath.Path, Any]) -> None:
         with self._explained(folder):
             for writer in self._writers.values():
                 writer.wait_until_finished()
             if jax.process_index() == 0:
+                for place, written in shapes.items():
+                    _read_back(place, written)
                 manifest.commit(folder, step, digest, self._card)
+                manifest.record_saved_step(self._run, step)
                 self._prune(step)
 
     def _prune(self, newest: int) -> None:
@@ -139,9 +213,7 @@ class Saver:
         kept = {*whole[-self._config.keep :], *(step for step in whole if every and step % every == 0)}
         for step in manifest.saved_steps(self._run, committed=False):
             if step < newest and step not in kept:
-                folder = manifest.step_folder(self._run, step)
-                (folder / manifest.MANIFEST).unlink(missing_ok=True)  # first, so that half of it never looks whole
-                folder.rmtree()
+                manifest.remove(manifest.step_folder(self._run, step))
 
     @contextlib.contextmanager
     def _explained(self, folder: epath.Path) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
 import logging
+import signal
 import sys
 
 from egolap import process
@@ -11,6 +12,7 @@ from egolap.errors import JobError, StoppedError, UserError
 def main() -> None:
     process.restart_with_huge_pages()
     process.tune()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that scratch folders are removed
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(message)s"))
     log = logging.getLogger("egolap")

@@ -33,7 +33,10 @@ def show_comparison(result: dict[str, Any], as_json: bool) -> None:
         return f"{found['mean']:.4g} ({found['difference']:+.3g}; {low:+.3g} to {high:+.3g}: {found['verdict']})"
 
     shown = ("success", "sampled_cost", "greedy_cost", "flow_loss", "robot_to_human_r1", "human_to_robot_r1")
-    lines = {arm["name"]: [f"{key} {cell(arm[key])}" for key in shown if key in arm] for arm in result["arms"]}
+    lines = {}
+    for arm in result["arms"]:
+        steps = ", ".join(map(str, dict.fromkeys(arm["steps"])))
+        lines[arm["name"]] = [f"at step {steps}", *(f"{key} {cell(arm[key])}" for key in shown if key in arm)]
     show(result if as_json else lines | {"note": result["caveats"], "page": result["page"]}, as_json)
 
 

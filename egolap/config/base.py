@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 import pydantic
 
+from egolap.config.provenance import Provenance
 from egolap.errors import UserError
 
 COMMAS = pydantic.BeforeValidator(lambda x: x.split(",") if isinstance(x, str) else x)  # a list, typed as a,b
@@ -52,3 +53,13 @@ class Command(Settings):
     """Settings that have a table of their own in a file."""
 
     COMMAND: ClassVar[str]
+    _provenance: Provenance = Provenance()
+
+    @property
+    def provenance(self) -> Provenance:
+        return self._provenance
+
+    def with_provenance(self, provenance: Provenance) -> Self:
+        copy = self.model_copy()
+        copy._provenance = provenance
+        return copy

@@ -134,6 +134,11 @@ class JobConfig(Command):
     validation: ValidationConfig = ValidationConfig()
     wandb: WandbConfig = WandbConfig()
 
+    @property
+    def samples_per_step(self) -> int:
+        """How far one step moves through the training data."""
+        raise NotImplementedError
+
     def due(self, step: int, every: int) -> bool:
         """What is done every so many steps is also done after the last."""
         return every > 0 and (step % every == 0 or step == self.steps)
@@ -176,6 +181,10 @@ class PretrainConfig(JobConfig):
     conventions: Conventions = Conventions()
     optimizer: OptimizerConfig = OptimizerConfig()
     augmentation: AugmentationConfig = AugmentationConfig()
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.batch_size
 
     @model_validator(mode="after")
     def _divides(self) -> Self:
@@ -296,6 +305,10 @@ class GrpoConfig(JobConfig):
     def sampled_version(self, step: int) -> int:
         """How many updates the weights have had that update `step`, counted from 1, is sampled from."""
         return max(0, step - 1 - self.fleet.staleness)
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.observations
 
     @property
     def unit_size(self) -> int:

@@ -10,6 +10,7 @@ from egolap.config.base import Command
 from egolap.config.codecs import FastConfig, OatConfig
 from egolap.config.grid import GridConfig
 from egolap.config.jobs import GrpoConfig, PretrainConfig
+from egolap.config.provenance import Provenance, Sources
 from egolap.errors import UserError
 from egolap.files import PathLike
 
@@ -22,8 +23,15 @@ Job = TypeVar("Job", bound=Command)
 
 def load(schema: type[Job], source: PathLike, overrides: Iterable[str] = ()) -> Job:
     """Defaults, then the preset or file `source`, then the overrides."""
-    tables = (_with_command(table, file, schema.COMMAND) for table, file in _lineage(source, PRESETS))
-    return schema.parse(override(functools.reduce(_merge, tables), overrides), str(source))
+    tables = {file: _with_command(table, file, schema.COMMAND) for table, file in _lineage(source, PRESETS)}
+    overrides = list(overrides)
+    config = schema.parse(override(functools.reduce(_merge, tables.values()), overrides), str(source))
+
+    presets = [file.stem for file in tables if file.parent == PRESETS]
+    own_files = [table for file, table in tables.items() if file.parent != PRESETS]
+    sources = Sources(preset=presets[-1] if presets else "", file=functools.reduce(_merge, own_files, {}))
+    provenance = Provenance(sources=sources, overrides=override({}, overrides), loaded=config.model_dump())
+    return config.with_provenance(provenance)
 
 
 def read_extended(source: PathLike, presets: Path) -> Table:

@@ -35,10 +35,7 @@ TOLERANCE = 0.1  # of a rotation's columns, and of a gripper's ends
 
 
 def adapt(robots: Robots, data: Mixture) -> dict[str, Embodiment]:
-    """The robots that a checkpoint knows once it has been pre-trained on `data`.
-
-    A single dataset is named by its category, and a mixture's by their own names.
-    """
+    """The robots that a checkpoint knows once it has been pre-trained on `data`."""
     by_category: dict[str, list[Dataset]] = {}
     for dataset in data.sets.values():
         by_category.setdefault(dataset.info.category, []).append(dataset)
@@ -46,10 +43,16 @@ def adapt(robots: Robots, data: Mixture) -> dict[str, Embodiment]:
 
     adapted = dict(robots)
     for name, dataset in data.sets.items():
-        key = name if len(data.sets) > 1 else dataset.info.category
+        key = _key(data, name)
         adapted.pop(key, None)  # the latest robot comes last
         adapted[key] = embodiments.describe(dataset, statistics[dataset.info.category])
     return adapted
+
+
+def as_trained(robots: Robots, data: Mixture) -> dict[str, Embodiment]:
+    """The robots of a checkpoint whose run is on `data`. A fork of format 1 may name its parent's frame, wrongly."""
+    used = robots_for_datasets(robots, data, trained_on=True)
+    return dict(robots) | {_key(data, name): robot for name, robot in used.items()}
 
 
 def robots_for_datasets(robots: Robots, data: Mixture, trained_on: bool = False) -> dict[str, Embodiment]:
@@ -97,6 +100,11 @@ def robot_for_request(
     if all(problems):
         raise UserError(f"state: {problems[0]}")
     return robot
+
+
+def _key(data: Mixture, name: str) -> str:
+    """A single dataset's robot is named by its category, and a mixture's by their datasets."""
+    return name if len(data.sets) > 1 else data.sets[name].info.category
 
 
 def _of_category(robots: Robots, category: str) -> list[Embodiment]:

@@ -1,6 +1,8 @@
 """Which windows a step trains on, and how they look to the model. Both depend only on seed and position."""
 
 import enum
+import functools
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -13,12 +15,15 @@ from egolap.data import images, windows
 from egolap.data.dataset import Window
 from egolap.data.embodiments import Embodiment
 from egolap.data.mixture import Joined
+from egolap.errors import UserError
 from egolap.language import grammar, prompt
 from egolap.language.tokens import Codec
 from egolap.rollouts import Observation, Target
 
 MEASURED_WINDOWS = 256
 GROWTH = 1.25
+KEPT_OF_LONG_INSTRUCTION = 0.8
+log = logging.getLogger(__name__)
 
 
 class Stream(enum.IntEnum):
@@ -41,17 +46,18 @@ class Loader:
     It has no state to save, and any host can ask for any position.
     """
 
-    def __init__(self, train: Joined, seed: int) -> None:
+    def __init__(self, train: Joined, seed: int, offset: int = 0) -> None:
         import grain  # which imports JAX, and `status` must not
 
         orders = [
             grain.MapDataset.source(split).shuffle((seed + i) % 2**32).repeat() for i, split in enumerate(train.splits)
         ]
+        self._offset = offset
         self._order = grain.MapDataset.mix(orders, list(train.shares))
         self._shortest_epoch = min(len(split) / share for split, share in zip(train.splits, train.shares, strict=True))
 
     def __getitem__(self, position: int) -> Window:
-        return self._order[position]
+        return self._order[self._offset + position]
 
     def recurs(self, draws: int) -> bool:
         """Whether so many more draws are likely to repeat a window."""
@@ -86,8 +92,17 @@ class Encoder:
     def observation(self, window: Window, noise: Float[np.ndarray, " state"] | float = 0.0) -> Observation:
         robot = self._robots[window.dataset]
         state = robot.normalise_state(window.state) + noise
-        text = prompt.write_prompt(window.instruction, robot.frame, state, self.codec.conventions.prompt)
-        return Observation(images=window.images, prompt=self.codec.prompt(text))
+        instruction = window.instruction
+        while True:
+            text = prompt.write_prompt(instruction, robot.frame, state, self.codec.conventions.prompt)
+            try:
+                return Observation(images=window.images, prompt=self.codec.prompt(text))
+            except UserError:
+                if not instruction:
+                    raise
+                # `prepare` refuses such an instruction, but a set that is already stored must not stop a run for good.
+                _report_cut(window.dataset, window.episode)
+                instruction = instruction[: int(KEPT_OF_LONG_INSTRUCTION * len(instruction))]
 
     def target(self, window: Window) -> Target:
         action = grammar.write(windows.net_motion(window.actions), window.grippers, self.codec.conventions)
@@ -104,6 +119,11 @@ class Encoder:
 
     def actions(self, window: Window) -> Float[np.ndarray, "steps size"]:
         return windows.widen(self.chunk(window, self.expert.steps), self.expert.chunk[1])
+
+
+@functools.cache  # once for each episode
+def _report_cut(dataset: str, episode: int) -> None:
+    log.warning("episode %d of %s has an instruction that is too long for a prompt; its end is cut", episode, dataset)
 
 
 class Padded(NamedTuple):

@@ -13,6 +13,7 @@ from egolap import files
 from egolap.actors.sampler import Sampler
 from egolap.checkpoints import manifest
 from egolap.config.jobs import GrpoConfig, RewardConfig, SamplingConfig
+from egolap.data import contract
 from egolap.data.dataset import Window
 from egolap.data.loader import Encoder
 from egolap.data.mixture import Joined, Mixture
@@ -72,13 +73,16 @@ def evaluate(
     observations: int | None = None,
 ) -> dict[str, Any]:
     """A run's newest checkpoint, or a checkpoint, at temperature 1. By default on all of its run's held-out windows."""
-    checkpoint = manifest.find(run)
-    measures = _measure(checkpoint, data, mode, samples, observations)
-    return summarise(measures) | {"observations": len(measures["episode"]), "step": checkpoint.step}
+
+    def newest() -> dict[str, Any]:
+        checkpoint = manifest.find(run)
+        measures = _measure(checkpoint, data, mode, samples, observations)
+        return summarise(measures) | {"observations": len(measures["episode"]), "step": checkpoint.step}
+
+    return manifest.despite_pruning(newest)
 
 
-def measure_once(run: RunFolder, data: files.PathLike, observations: int) -> Measures:
-    checkpoint = manifest.find(run.path)
+def measure_once(run: RunFolder, checkpoint: manifest.Checkpoint, data: files.PathLike, observations: int) -> Measures:
     return kept(run, checkpoint, data, observations, lambda: _measure(checkpoint, data, None, SAMPLES, observations))
 
 
@@ -101,12 +105,13 @@ def kept(
 
 
 def data_of(checkpoint: manifest.Checkpoint, data: files.PathLike | None) -> Mixture:
-    """By default, its run's."""
+    """The data to evaluate on, by default that of the checkpoint's run. Its held-out episodes must be unseen."""
     home = RunFolder.holding(checkpoint.folder)
-    if not (data := data or (home.dataset(home.info().settings) if home else None)):
+    if not (data or home):
         raise UserError(f"{checkpoint.folder} is not part of a run, so its data is unknown; pass --data DIR")
-    dataset = Mixture(data)
+    dataset = home.dataset() if home and not data else Mixture(str(data))
     dataset.verify()
+    contract.check_unseen(checkpoint.card.trained_episodes, dataset)
     return dataset
 
 
@@ -126,7 +131,7 @@ def _measure(
     home = RunFolder.holding(checkpoint.folder)
     trained = home.info().settings if home else GrpoConfig()
     dataset = data_of(checkpoint, data)
-    encoder = checkpoint.card.encoder(dataset)
+    encoder = checkpoint.card.encoder(dataset, trained_on=bool(home and home.info().data_digest == dataset.digest))
     if not (positions := dataset.heldout.spread(observations or len(dataset.heldout))):
         raise UserError(f"{dataset.location} has no held-out second of motion; prepare it with a smaller holdout_every")
     own = trained.sampling if isinstance(trained, GrpoConfig) else SamplingConfig()

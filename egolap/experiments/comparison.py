@@ -1,7 +1,10 @@
 """`egolap compare`: which arm of an experiment won, and is that more than noise?"""
 
 import dataclasses
+import itertools
 import json
+import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,7 +21,8 @@ from egolap.errors import UserError
 from egolap.evaluation.paired import paired_difference
 from egolap.experiments.metrics import METRICS, Protocol, Values
 from egolap.report import charts, page
-from egolap.runs.folder import RunFolder, within
+from egolap.runs.folder import RunFolder
+from egolap.runs.settings import within
 
 OBSERVATIONS = 2048
 IGNORED = ("seed", "simulated_episodes", *(key for key in GrpoConfig.FREE if key != "steps"), *GrpoConfig.HARDWARE)
@@ -41,12 +45,12 @@ def compare(
     retrieval: files.PathLike | None = None,
 ) -> dict[str, Any]:
     """Runs that differ only by seed form one arm. The first run's arm is the baseline."""
-    folders = list({str(run.path): run for run in map(RunFolder, runs)}.values())
+    folders = list({os.path.realpath(run.path): run for run in map(RunFolder, runs)}.values())
     if len(folders) < 2:
         raise UserError("compare needs at least two different runs")
     if not data and len({run.info().data_digest for run in folders}) > 1:
         raise UserError("these runs used different sets; pass --data DIR, to evaluate them all on one")
-    data = data or folders[0].dataset(folders[0].info().settings)
+    data = data or folders[0].dataset().location
     return compare_arms(
         group_runs(folders), out, Protocol(data=data, observations=observations, sim=sim, retrieval=retrieval)
     )
@@ -55,6 +59,7 @@ def compare(
 def group_runs(runs: Sequence[RunFolder]) -> Arms:
     """Each arm is named by the settings in which it differs from others of its command."""
     settings = [_settings(run) for run in runs]
+    _tell_starts_apart(runs, settings)
     arms: dict[str, list[RunFolder]] = {}
     for run, own in zip(runs, settings, strict=True):
         peers = [other for other in settings if other["command"] == own["command"]]
@@ -67,7 +72,8 @@ def group_runs(runs: Sequence[RunFolder]) -> Arms:
 def compare_arms(arms: Arms, out: files.PathLike, protocol: Protocol) -> dict[str, Any]:
     page.check_target(out)
     arms = {name: sorted(runs, key=_seed) for name, runs in arms.items()}
-    found = iter(protocol.measure([run for runs in arms.values() for run in runs]))
+    checkpoints = {run: manifest.find(run.path, best=True) for runs in arms.values() for run in runs}
+    found = iter(protocol.measure(list(checkpoints), list(checkpoints.values())))
     measured, base = {name: [next(found) for _ in runs] for name, runs in arms.items()}, next(iter(arms))
     episodes, results = measured[base][0]["flow_loss"].episodes, []
     if len(set(episodes)) < 2:
@@ -76,7 +82,8 @@ def compare_arms(arms: Arms, out: files.PathLike, protocol: Protocol) -> dict[st
         same_seeds = list(map(_seed, runs)) == list(map(_seed, arms[base]))
         baseline = measured[base] if name != base else []
         cells = {key: _cell(key, measured[name], baseline, same_seeds) for key in METRICS if key in measured[name][0]}
-        results.append({"name": name, "runs": [str(run.path) for run in runs]} | cells)
+        steps = [checkpoints[run].step for run in runs]
+        results.append({"name": name, "runs": [str(run.path) for run in runs], "steps": steps} | cells)
     titles = {key: metric.title for key, metric in METRICS.items() if any(key in each for each in results)}
     summary = {"page": str(out), "observations": len(episodes), "episodes": len(set(episodes)), "arms": results}
     summary["caveats"] = _caveats(arms, Mixture(protocol.data))
@@ -99,12 +106,28 @@ def _cell(
 
 
 def _settings(run: RunFolder) -> dict[str, Any]:
-    """With those of the run that it started from, as `init.…`, and the step that it has reached."""
+    """All that sets a run's weights apart from another seed's. The history of its start is under `init.`."""
     info = run.info()
-    settings = {key: value for key, value in flatten(info.settings.model_dump()).items() if not within(key, IGNORED)}
-    inherited = {f"init.{key}": value for key, value in flatten(info.start_config).items() if not within(key, IGNORED)}
     reached = max(manifest.saved_steps(run.path), default=0)
-    return {"command": info.command} | settings | inherited | {"steps": reached, "data": info.data_digest[:8]}
+    history = flatten(info.model_copy(update={"config": info.settings.model_dump()}).history(reached))
+    own_key = {key: re.sub(r"^(init\.)+", "", key) for key in history}
+    settings = {key: value for key, value in history.items() if not within(own_key[key], IGNORED)}
+    if info.start_config:  # format 1 recorded the steps that were planned
+        settings["init.steps"] = manifest.Checkpoint.open(run.start).step
+    return {"command": info.command} | {key.replace("data_digest", "data"): value for key, value in settings.items()}
+
+
+def _tell_starts_apart(runs: Sequence[RunFolder], settings: Sequence[dict[str, Any]]) -> None:
+    """Add the first weights to the `settings` of runs that seem alike, unless another seed explains those weights."""
+    infos = [run.info() for run in runs]
+    seeds = [[v for k, v in flatten(info.start_config).items() if k.split(".")[-1] == "seed"] for info in infos]
+    unexplained = any(
+        settings[i] == settings[j] and seeds[i] == seeds[j] and infos[i].start_digest != infos[j].start_digest
+        for i, j in itertools.combinations(range(len(runs)), 2)
+    )
+    if unexplained:
+        for own, info in zip(settings, infos, strict=True):
+            own["init.weights"] = info.start_digest[:8]
 
 
 def _seed(run: RunFolder) -> int:

@@ -19,8 +19,9 @@ from egolap.evaluation import retrieval
 from egolap.experiments import comparison
 from egolap.experiments.metrics import Protocol
 from egolap.experiments.study import check_rationales
+from egolap.orchestrator.opening import simulated
 from egolap.orchestrator.pretraining import pretrain
-from egolap.orchestrator.setup import check_grounded, simulated
+from egolap.pretrain.card import check_grounded
 from egolap.runs.folder import RunFolder
 from egolap.sim import tasks
 from egolap.targets import codecs

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from egolap import files
-from egolap.checkpoints import manifest
+from egolap.checkpoints.manifest import Checkpoint
 from egolap.config.closed_loop import SimConfig
 from egolap.data.mixture import Mixture
 from egolap.evaluation import heldout, retrieval
@@ -50,13 +50,18 @@ class Protocol:
     sim: SimConfig | None = None
     retrieval: files.PathLike | None = None  # a mixture of robots and people
 
-    def measure(self, runs: Sequence[RunFolder]) -> list[dict[str, Values]]:
-        found = [_named(heldout.measure_once(run, self.data, self.observations)) for run in runs]
-        if self.retrieval:
-            for run, own in zip(runs, found, strict=True):
-                own |= _retrieval(run, self.retrieval, min(self.observations, retrieval.OBSERVATIONS))
+    def measure(self, runs: Sequence[RunFolder], checkpoints: Sequence[Checkpoint]) -> list[dict[str, Values]]:
+        """Every metric of one checkpoint of each run."""
+        found = []
+        for run, checkpoint in zip(runs, checkpoints, strict=True):
+            found.append(_named(heldout.measure_once(run, checkpoint, self.data, self.observations)))
+            if self.retrieval:
+                observations = min(self.observations, retrieval.OBSERVATIONS)
+                found[-1] |= _retrieval(run, checkpoint, self.retrieval, observations)
         if self.sim:
-            for result, own in zip(closed_loop.measure_all([run.path for run in runs], self.sim), found, strict=True):
+            for result, own in zip(
+                closed_loop.measure_all([each.folder for each in checkpoints], self.sim), found, strict=True
+            ):
                 column = {
                     key: np.array([each[key] for each in result.episodes]) for key in ("success", "progress", "seed")
                 }
@@ -65,8 +70,7 @@ class Protocol:
         return found
 
 
-def _retrieval(run: RunFolder, data: files.PathLike, observations: int) -> dict[str, Values]:
-    checkpoint = manifest.find(run.path)
+def _retrieval(run: RunFolder, checkpoint: Checkpoint, data: files.PathLike, observations: int) -> dict[str, Values]:
     measure = functools.partial(retrieval.measure, checkpoint, Mixture(data), observations)
     found = retrieval.by_direction(heldout.kept(run, checkpoint, data, f"retrieval-{observations}", measure))
     return {key: each for name, measures in found.items() for key, each in _named(measures, f"{name}_").items()}

@@ -15,8 +15,8 @@ from egolap.errors import UserError
 from egolap.experiments import comparison
 from egolap.experiments.metrics import Protocol
 from egolap.orchestrator.grpo import grpo
+from egolap.orchestrator.opening import simulated
 from egolap.orchestrator.pretraining import pretrain
-from egolap.orchestrator.setup import simulated
 from egolap.runs.folder import RunFolder
 
 # Each arm: whether its pre-training has rationales, and what GRPO samples. The first is the baseline.
@@ -65,7 +65,7 @@ def check_rationales(dataset: Mixture) -> None:
 def _control(config: PretrainConfig, baseline: RunFolder, dataset: Mixture) -> PretrainConfig:
     """As many supervised steps as take the baseline's FLOPs, on a new pass of the same schedule."""
     card, rows, rl = manifest.find(baseline.path).card, baseline.rows(), baseline.info().config
-    encoder, cameras = card.encoder(dataset), dataset.cameras
+    encoder, cameras = card.encoder(dataset, trained_on=True), dataset.cameras
     windows = [dataset.train[position] for position in dataset.train.spread(SAMPLED_WINDOWS)]
     prompt = round(np.mean([len(encoder.observation(window).prompt) for window in windows]))
     lengths = [[len(encoder.codec.target(encoder.target(w).action, r)[0]) for r in ("", w.rationale)] for w in windows]

@@ -98,4 +98,4 @@ def keep_best(site: Site, settings: ClusterConfig, run: RunFolder, config: SimCo
         return
     candidate.copy(manifest.step_folder(run.path / manifest.BEST, step), state=False)
     if holder:
-        holder.folder.rmtree()
+        manifest.remove(holder.folder)

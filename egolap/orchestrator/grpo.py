@@ -13,23 +13,29 @@ import numpy as np
 from egolap import files
 from egolap.actors.sampler import Sampler
 from egolap.actors.vllm.sampler import SHARED_GPU, VllmSampler
+from egolap.checkpoints import manifest
+from egolap.checkpoints.manifest import Card, Checkpoint
 from egolap.config.jobs import GrpoConfig, RoleConfig
 from egolap.data.dataset import Window
 from egolap.data.loader import Loader
-from egolap.errors import JobError
+from egolap.data.mixture import Mixture
+from egolap.errors import JobError, UserError
 from egolap.evaluation import heldout
 from egolap.learner.learner import Learner
 from egolap.orchestrator import cluster
 from egolap.orchestrator.fleet import Fleet, Task
 from egolap.orchestrator.job import Job, describe
-from egolap.orchestrator.setup import OpenRun, open_run
+from egolap.orchestrator.opening import OpenRun, Requirements, open_run
 from egolap.orchestrator.versions import Versions
 from egolap.orchestrator.workers import Site, Worker, WorkerLostError
+from egolap.rewards.scoring import load_function
 from egolap.rewards.service import RewardService
 from egolap.rollouts import Batch, Samples, Scores, Target, Work
 from egolap.runs import records
-from egolap.runs.folder import Row
+from egolap.runs.code_digest import code_digest
+from egolap.runs.folder import Row, RunFolder
 from egolap.runs.status import status
+from egolap.sim.tasks import select as select_tasks
 from egolap.training.mesh import reserve_cpu_devices
 
 T = TypeVar("T")
@@ -40,13 +46,48 @@ def grpo(
     config: GrpoConfig, out: files.PathLike, init: files.PathLike | None = None, fork: files.PathLike | None = None
 ) -> dict[str, Any]:
     """Train, or resume, the run at `out`. Returns its status."""
-    with open_run(config, out, init, fork) as run:
-        if not run.finished(config):
+    with open_run(config, GrpoRequirements(), out, init, fork) as run:
+        config = run.config
+        if not run.finished:
+            if not config.sim.every:
+                manifest.retire_best(run.folder.path)
             with placed(config) as (site, config), contextlib.closing(GrpoJob(config, run, site)) as job:
                 job.train()
         else:  # a kill may have come between the last save and its evaluation
             compete(Site(), config, run, config.steps)
     return status(out)
+
+
+class GrpoRequirements(Requirements[GrpoConfig]):
+    def default_start(self, config: GrpoConfig) -> files.PathLike | None:
+        raise UserError("GRPO starts from a pre-trained model; pass --init CHECKPOINT")
+
+    def card(
+        self, config: GrpoConfig, data: Mixture, source: Checkpoint | None, earlier: RunFolder | None, trained_on: bool
+    ) -> Card:
+        assert source is not None
+        select_tasks(config.sim.tasks)
+        if config.rewards.function:
+            load_function(config.rewards.function)
+        if source.card.actions != "language":
+            raise UserError(
+                f"{source.folder} was trained with target.actions={source.card.actions}, for which there is no parser: "
+                "GRPO's reward reads the motion from a language action; pre-train with target.actions=language"
+            )
+        if not source.card.speaks:
+            raise UserError(f"{source.folder} has not learnt language actions; run `egolap pretrain --init` on it")
+        encoder, sampling = source.card.encoder(data, trained_on), config.sampling
+        encoder.codec.marker(sampling.mode)  # refuses a mode that the checkpoint lacks
+        longest = encoder.room(data.train).action
+        if longest > sampling.max_tokens and not sampling.ignore_eos:  # a right answer must be able to be valid
+            raise UserError(f"sampling.max_tokens is too small: actions in this set take {longest} tokens; raise it")
+        return source.card.having_seen(data)
+
+    def code_digest(self, config: GrpoConfig) -> str:
+        if not config.rewards.function:
+            return ""
+        load_function(config.rewards.function)
+        return code_digest(config.rewards.function)
 
 
 def compete(site: Site, config: GrpoConfig, run: OpenRun, step: int) -> None:
@@ -79,7 +120,9 @@ class GrpoJob(Job):
 
     def __init__(self, config: GrpoConfig, run: OpenRun, site: Site) -> None:
         super().__init__(config, run, site)
-        self._encoder, self._loader = run.card.encoder(run.dataset), Loader(run.dataset.train, config.seed)
+        order = run.folder.info().data_order
+        self._encoder = run.card.encoder(run.dataset, trained_on=True)
+        self._loader = Loader(run.dataset.train, order.seed, order.offset)
         self._room = self._encoder.room(run.dataset.train).prompt
         self._sampler = VllmSampler if config.sampling.backend == "vllm" else self.SAMPLER
         self._fleet = Fleet(site, config, self._sampler, str(run.folder.start))

@@ -14,10 +14,9 @@ from typing import Any, ClassVar
 
 from tqdm import tqdm
 
-from egolap.checkpoints import manifest
 from egolap.config.jobs import JobConfig
 from egolap.errors import JobError, StoppedError
-from egolap.orchestrator.setup import OpenRun
+from egolap.orchestrator.opening import OpenRun
 from egolap.orchestrator.workers import Site, Worker, WorkerLostError, collect
 from egolap.rollouts import Seat
 from egolap.runs import status
@@ -67,7 +66,7 @@ class Job(abc.ABC):
         failures, last_start = 0, -1
         with self._signals():
             while True:
-                resume = manifest.newest_whole(self.run.folder.path)
+                resume = self.run.folder.resume_point()
                 done = resume.step if resume else 0
                 failures, last_start = failures if done == last_start else 0, done
                 try:
@@ -104,7 +103,6 @@ class Job(abc.ABC):
 
     def _train_from(self, done: int, resume: str | None) -> None:
         config, folder = self.config, self.run.folder
-        folder.rewind(done, folder.rows())
         if done:
             log.info("resuming %s after step %d of %d", folder.path, done, config.steps)
         self._start_learners(resume)

@@ -4,6 +4,7 @@ from egolap.checkpoints.manifest import Card
 from egolap.config.base import flatten
 from egolap.config.jobs import PretrainConfig
 from egolap.data import contract
+from egolap.data.loader import specimens
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
 from egolap.language.tokens import Codec, fit_tokenizer
@@ -45,6 +46,21 @@ def continued(config: PretrainConfig, card: Card, data: Mixture, codes: int = 0)
         "expert_trained": config.flow_weight > 0 or expert_fits,
     }
     return card.model_copy(update=changes).having_seen(data)
+
+
+def resumed(config: PretrainConfig, card: Card, data: Mixture) -> Card:
+    """The card of a model that goes on with the data that it was training on."""
+    robots = contract.as_trained(card.embodiments, data)
+    expert_trained = card.expert_trained or config.flow_weight > 0
+    return card.model_copy(update={"embodiments": robots, "expert_trained": expert_trained})
+
+
+def check_grounded(data: Mixture) -> None:
+    if not any(window.subtask or window.boxes or window.trace for window in specimens(data.train)):
+        raise UserError(
+            f"{data.location} has no subtasks, boxes or traces for ecot; "
+            "add them with `egolap annotate labels=grounding`, or with a lens in the spec"
+        )
 
 
 def check_asked(config: PretrainConfig, card: Card) -> None:

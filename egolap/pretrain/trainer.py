@@ -41,7 +41,9 @@ class Pretrainer:
         mesh.join_hosts(seat, config.learner.hosts, config.cluster.start_seconds)
         self._config, self._dataset = config, Mixture(data)
         self._mesh = Mesh.claim("learner", config.learner, config.learner.fsdp, config.learner.hosts)
-        self._encoder, self._loader = card.encoder(self._dataset), loader.Loader(self._dataset.train, config.seed)
+        order = RunFolder(run).info().data_order
+        self._encoder = card.encoder(self._dataset, trained_on=True)
+        self._loader = loader.Loader(self._dataset.train, order.seed, order.offset)
         self._saver = store.Saver(run, config.checkpoint, card)
 
         if source := resume or start:

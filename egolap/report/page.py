@@ -16,7 +16,9 @@ GENERATOR = b'<meta name="generator" content="egolap">'
 
 
 def check_target(out: files.PathLike) -> None:
-    """A page replaces only an earlier page."""
+    """Refuse, before the work, a place that cannot be written or holds anything but an earlier page."""
+    if not files.is_writable(files.path(out)):
+        raise UserError(f"cannot write {out}; choose another --out")
     if (target := files.path(out)).exists() and not target.is_dir():
         with target.open("rb") as stream:
             if GENERATOR in (head := stream.read(500)) or not head:

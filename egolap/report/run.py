@@ -13,23 +13,26 @@ from egolap.data.mixture import Mixture
 from egolap.errors import UserError
 from egolap.report import charts, findings, groups, page, rollouts, simulation
 from egolap.report.charts import Chart
-from egolap.runs.folder import Row, RunFolder, RunInfo
+from egolap.runs.folder import Row, RunFolder
 from egolap.runs.status import status
 
 SHARE: dict[str, Any] = {"tickformat": ".1~%"}
 
 
 def report(location: files.PathLike, out: files.PathLike | None = None) -> dict[str, Any]:
-    """Write the page, by default into the run folder. The run may be in progress."""
+    """Write the page, by default into the run folder, or here if that is read-only. The run may be in progress."""
     run = RunFolder(location)
-    info, rows, out = run.info(), run.rows(), out or run.path / "report.html"
+    info, rows = run.info(), run.rows()
+    if not out:
+        inside = run.path / "report.html"
+        out = inside if files.is_writable(inside) else files.path(f"{run.path.name}-report.html")
     page.check_target(out)
     shown: list[dict[str, Any]] = []
     if isinstance(config := info.settings, GrpoConfig):
         logged = run.rollout_files()[: len(rows)]
         spans = rollouts.summarise(logged)
         sections, found = _grpo_sections(rows, spans), list(findings.of_grpo(config, rows, spans))
-        shown = groups.pick_groups(logged, _dataset(run, info))
+        shown = groups.pick_groups(logged, _dataset(run))
     else:
         sections, found = _pretraining_sections(rows), list(findings.of_pretraining(rows))
     curves, evaluations = simulation.describe(run)
@@ -41,12 +44,12 @@ def report(location: files.PathLike, out: files.PathLike | None = None) -> dict[
     return {"report": str(out), "findings": [finding.fact for finding in found]}
 
 
-def _dataset(run: RunFolder, info: RunInfo) -> Mixture | None:
+def _dataset(run: RunFolder) -> Mixture | None:
     """For camera images. A run that was copied without its set still gets a report."""
     with contextlib.suppress(UserError):
-        if (dataset := Mixture(run.dataset(info.settings))).digest == info.data_digest:
-            dataset.verify()
-            return dataset
+        dataset = run.dataset()
+        dataset.verify()
+        return dataset
     return None
 
 

@@ -1,39 +1,27 @@
 """A run folder: what job it holds, and its log of one row a step."""
 
+import contextlib
 import json
 import logging
 import math
-import uuid
+import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-import pydantic
 from etils import epath
 
 from egolap import files
-from egolap.config.base import Settings, flatten
-from egolap.config.jobs import GrpoConfig, JobConfig, PretrainConfig
+from egolap.checkpoints import manifest
+from egolap.data.mixture import Mixture
 from egolap.errors import UserError
+from egolap.runs import info as run_info
 from egolap.runs import lock
+from egolap.runs.info import RunInfo
 
-FORMAT = 1
+STARTING = ".egolap-starting"  # while it is there and `run.json` is not, all else is a failed start's leftovers
 log = logging.getLogger(__name__)
 Row = dict[str, Any]
-
-
-class RunInfo(Settings):
-    format: int = FORMAT
-    command: Literal["pretrain", "grpo"]
-    config: dict[str, Any]
-    data_digest: str
-    start_digest: str = ""  # of the weights that `--init` gave
-    start_config: dict[str, Any] = {}  # of the run that made them
-    forked_from: str = ""
-    id: str = pydantic.Field(default_factory=lambda: uuid.uuid4().hex[:12])
-
-    @property
-    def settings(self) -> PretrainConfig | GrpoConfig:
-        return (GrpoConfig if self.command == "grpo" else PretrainConfig).model_validate(self.config)
 
 
 class RunFolder:
@@ -41,8 +29,10 @@ class RunFolder:
         self.path = files.path(location)
         self.start = self.path / "start"  # a copy of the first weights, and so GRPO's reference
         self.codec = self.path / "codec"  # a copy of the target's, which is so kept frozen
+        self.simulated_data = self.path / "data"
         self.rollouts = self.path / "rollouts"
-        self._info, self._metrics = self.path / "run.json", self.path / "metrics.jsonl"
+        self._info = self.path / "run.json"
+        self._metrics = self.path / "metrics.jsonl"
         self._lines: list[str] = []  # kept only for an object store, which cannot append
 
     @classmethod
@@ -57,41 +47,62 @@ class RunFolder:
         if not self.exists():
             raise UserError(f"{self.path} is not a run folder (no {self._info.name}); give a folder made by --out")
         try:
-            info = RunInfo.model_validate_json(self._info.read_bytes())
+            info = run_info.parse(self._info.read_bytes())
             _ = info.settings
-        except pydantic.ValidationError:
+        except (ValueError, LookupError, TypeError):
             raise UserError(f"{self._info} is damaged, or from a newer egolap; restore it, or upgrade") from None
-        if info.format != FORMAT:
-            raise UserError(f"{self._info} has format {info.format}, and this egolap reads {FORMAT}; upgrade egolap")
+        if info.format > run_info.FORMAT:
+            raise UserError(f"{self._info} has format {info.format}, which is newer than this egolap; upgrade it")
         return info
 
     def write_info(self, info: RunInfo) -> None:
-        files.write_atomic(self._info, info.model_dump_json(indent=1).encode())
+        current = info.model_copy(update={"format": run_info.FORMAT})
+        files.write_atomic(self._info, current.model_dump_json(indent=1).encode())
+        (self.path / STARTING).unlink(missing_ok=True)
 
-    def dataset(self, config: JobConfig) -> str:
-        """The run's set: the one given, or the one that it simulates for itself."""
-        return config.data or str(self.path / "data")
+    def dataset(self) -> Mixture:
+        """The data that the run was trained on. It is known by its content, so it may have moved with the run."""
+        info = self.info()
+        recorded = Path(info.settings.data or self.simulated_data)
+        for place in self._places_of(recorded):
+            with contextlib.suppress(UserError, OSError):
+                if place.exists() and (found := Mixture(place)).digest == info.data_digest:
+                    return found
+        state = "is no longer" if recorded.exists() else "is missing, and was"
+        raise UserError(f"{recorded} {state} the set that {self.path} was run on; pass --data with that set")
 
     def check_usable(self) -> None:
-        """Refuse a folder that holds someone's other files. One with a lock file is a run that died while starting."""
-        if self.path.exists() and not self.exists() and not (self.path / lock.LOCK).exists():  # noqa: SIM102
-            if not self.path.is_dir() or any(self.path.iterdir()):
-                raise UserError(f"{self.path} exists and is not a run folder; choose another --out")
+        """Refuse a folder that holds anything but a run, or the leftovers of one that died while starting."""
+        if not self.path.exists() or self.exists() or (self.path / STARTING).exists():
+            return
+        if not self.path.is_dir() or any(entry.name != lock.LOCK for entry in self.path.iterdir()):
+            raise UserError(
+                f"{self.path} exists and is not a run folder; choose another --out, or put back its {self._info.name}"
+            )
 
-    def check_resumable(self, config: JobConfig, quiet: bool = False) -> None:
-        info = self.info()
-        if info.command != config.COMMAND:
-            raise UserError(f"{self.path} holds a {info.command} run; choose another --out")
-        for key, (old, new) in changes(info.settings, config).items():
-            if within(key, config.FREE):
-                continue
-            if not within(key, config.HARDWARE):
-                raise UserError(
-                    f"{key} is {new!r}, but {self.path} was run with {old!r}; set it back, "
-                    f"or add --fork {self.path} and choose another --out"
-                )
-            if not quiet:
-                log.warning("%s changes from %r to %r: the run goes on, equal up to rounding", key, old, new)
+    def begin(self) -> None:
+        """Mark the folder as starting, and clear away what an earlier failed start left."""
+        if (self.path / STARTING).exists():
+            for folder in (self.start, self.codec, self.simulated_data, self.rollouts, self.path / "checkpoints"):
+                folder.rmtree(missing_ok=True)
+        files.write_atomic(self.path / STARTING, b"")
+
+    def resume_point(self) -> manifest.Checkpoint | None:
+        """The newest valid checkpoint, with the log rewound to it. None only if the run has never saved one."""
+        checkpoint = manifest.newest_whole(self.path)
+        step = checkpoint.step if checkpoint else 0
+        last_saved = manifest.last_saved_step(self.path) or self._save_implied_by_log()
+        if last_saved and not checkpoint:
+            raise UserError(
+                f"{self.path} saved a checkpoint at step {last_saved}, and now has none; "
+                "put its checkpoints back, or choose another --out to start over"
+            )
+        if last_saved > step:
+            self._keep_superseded(step)
+        if checkpoint and step != manifest.last_saved_step(self.path):
+            manifest.record_saved_step(self.path, step)
+        self.rewind(step, self.rows())
+        return checkpoint
 
     def rows(self) -> list[Row]:
         text = self._metrics.read_text() if self._metrics.exists() else ""
@@ -107,11 +118,11 @@ class RunFolder:
         if files.is_local(self.path):
             self._lines = []
         for file in self.rollout_files():
-            if int(file.stem.removeprefix("step-")) > step:
+            if step_of(file) > step:
                 file.unlink()
 
     def rollout_files(self) -> list[epath.Path]:
-        return sorted(self.rollouts.glob("step-[0-9]*.parquet")) if self.rollouts.exists() else []
+        return files.children(self.rollouts, "step-[0-9]*.parquet")
 
     def append(self, row: Row) -> None:
         if files.is_local(self.path):
@@ -121,19 +132,43 @@ class RunFolder:
             self._lines.append(_line(row))
 
     def flush(self) -> None:
-        """Before a checkpoint, so that one never gets ahead of the log."""
+        """Write the log out. Call it before a checkpoint, so that one never gets ahead of the log."""
         if not files.is_local(self.path):
             files.write_atomic(self._metrics, "".join(self._lines).encode())
         files.flush(self._metrics)
 
+    def _places_of(self, recorded: Path) -> Iterator[Path]:
+        """Where a path may be now, if a folder that held both it and the run has moved."""
+        yield recorded
+        for parent in Path(self.path).parents if files.is_local(self.path) else ():
+            for depth in range(1, len(recorded.parts)):
+                yield parent.joinpath(*recorded.parts[-depth:])
 
-def changes(old: JobConfig, new: JobConfig) -> dict[str, tuple[Any, Any]]:
-    before, after = flatten(old.model_dump()), flatten(new.model_dump())
-    return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
+    def _save_implied_by_log(self) -> int:
+        """Format 1 kept no record of its saves. A save that is under way has a folder, even if a kill tore it."""
+        info = self.info()
+        if info.format > 1 or manifest.saved_steps(self.path, committed=False):
+            return 0
+        config = info.settings
+        reached = max((row["step"] for row in self.rows()), default=0)
+        if reached == config.steps:
+            return reached
+        return (reached - 1) // config.checkpoint.every * config.checkpoint.every if reached else 0
+
+    def _keep_superseded(self, step: int) -> None:
+        """A checkpoint after `step` is gone, so the run goes back further than a crash would take it."""
+        aside = self.path / f"superseded-{step:06d}-{os.urandom(2).hex()}"
+        aside.mkdir()
+        if self._metrics.exists():
+            self._metrics.copy(aside / self._metrics.name)
+        for file in self.rollout_files():
+            if step_of(file) > step:
+                file.rename(aside / file.name)
+        log.warning("going back to step %d; the log and rollouts since then are kept in %s", step, aside.name)
 
 
-def within(key: str, names: tuple[str, ...]) -> bool:
-    return any(f"{key}.".startswith(f"{name}.") for name in names)
+def step_of(rollout_file: epath.Path) -> int:
+    return int(rollout_file.stem.removeprefix("step-"))
 
 
 def _line(row: Row) -> str:

@@ -41,6 +41,6 @@ def status(location: files.PathLike) -> dict[str, Any]:
 
 def _newest(run: RunFolder) -> manifest.Checkpoint | None:
     for step in reversed(manifest.saved_steps(run.path)):
-        with contextlib.suppress(manifest.DamagedError):
+        with contextlib.suppress(manifest.DamagedError, manifest.PrunedError):
             return manifest.Checkpoint.open(manifest.step_folder(run.path, step))
     return None

@@ -54,5 +54,5 @@ def read(folder: epath.Path) -> Trials:
 
 
 def read_all(home: epath.Path) -> list[Trials]:
-    found = (home / FOLDER).glob(f"*/{EPISODES}") if (home / FOLDER).exists() else ()
-    return sorted((read(file.parent) for file in found), key=lambda each: (each.step, str(each.folder)))
+    found = [folder for folder in files.children(home / FOLDER, "*") if (folder / EPISODES).exists()]
+    return sorted(map(read, found), key=lambda each: (each.step, str(each.folder)))

@@ -63,7 +63,7 @@ def make(config: FastConfig | OatConfig, data: files.PathLike, out: files.PathLi
         chunks = [chunk for chunk, _ in _chunks(dataset, dataset.train, config.chunks)]
         made = fast.fit(config, chunks) if isinstance(config, FastConfig) else oat.train(config, chunks, work / recipe)
         save(made | {RECIPE: recipe.encode()}, work / config.COMMAND)
-        (work / config.COMMAND).rename(out)
+        files.publish(work / config.COMMAND, out)
 
 
 def measure(source: files.PathLike, data: files.PathLike) -> dict[str, Any]:

@@ -1,0 +1,290 @@
+"""Begins, forks or reopens a run folder. Nothing is written until the job's inputs have passed their checks."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from egolap import files
+from egolap.checkpoints import manifest
+from egolap.checkpoints.manifest import Card, Checkpoint
+from egolap.config.jobs import JobConfig
+from egolap.data.dataset import Dataset
+from egolap.data.mixture import Mixture
+from egolap.errors import UserError
+from egolap.runs import lock, settings, tracking
+from egolap.runs.folder import RunFolder, step_of
+from egolap.runs.info import DataOrder, Fork, RunInfo
+
+NO_DATA = "no data was given; pass --data DIR, made by `egolap data prepare`"
+Config = TypeVar("Config", bound=JobConfig)
+
+
+class Requirements(abc.ABC, Generic[Config]):
+    """What one training command asks of its inputs."""
+
+    @abc.abstractmethod
+    def default_start(self, config: Config) -> files.PathLike | None:
+        """The first weights, if there is no `--init`. None means random ones."""
+
+    @abc.abstractmethod
+    def card(
+        self, config: Config, data: Mixture, source: Checkpoint | None, earlier: RunFolder | None, trained_on: bool
+    ) -> Card:
+        """Check that the job can go on from `source`, and give the card of the checkpoints that it will save.
+
+        `earlier` is the run that is resumed or forked. `trained_on` says that it was training on this very data.
+        """
+
+    def code_digest(self, config: Config) -> str:
+        """Identifies the user's own code that the result depends on."""
+        return ""
+
+    def keep_inputs(self, config: Config, run: RunFolder, parent: RunFolder | None) -> None:
+        """Copy into a new run whatever else it must find unchanged later."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenRun(Generic[Config]):
+    """A run folder that this job has locked."""
+
+    folder: RunFolder
+    config: Config  # with what the run remembers
+    dataset: Mixture
+    card: Card
+    finished: bool
+    check_lock: Callable[[], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Plan(Generic[Config]):
+    """How a new run begins."""
+
+    config: Config
+    start: Checkpoint | None
+    data: Mixture | None  # None if it is yet to be simulated
+    parent: RunFolder | None = None
+    fork_point: Checkpoint | None = None
+    fork: Fork | None = None
+
+
+@contextlib.contextmanager
+def open_run(
+    config: Config,
+    needs: Requirements[Config],
+    out: files.PathLike,
+    init: files.PathLike | None = None,
+    fork: files.PathLike | None = None,
+) -> Iterator[OpenRun[Config]]:
+    """Lock the run at `out`, which is begun unless it exists."""
+    run = RunFolder(out)
+    run.check_usable()
+    plan = card = None
+    if run.exists():
+        settings.for_resume(config, run)  # refuses before the wait for the lock
+    else:
+        plan = _plan_fork(config, init, fork) if fork else _plan_start(config, needs, run, init)
+        _check_outside(run, plan)
+        tracking.check_available(plan.config.wandb)
+        card = _first_card(plan, needs, plan.data) if plan.data else None
+    run.path.mkdir(parents=True, exist_ok=True)
+    with lock.hold(run.path) as check_lock:
+        if plan and not run.exists():  # another job may have begun it since
+            yield _begin(plan, needs, run, card, config, check_lock)
+        else:
+            yield _reopen(config, needs, run, init, check_lock)
+
+
+def simulated(folder: files.PathLike, episodes: int, *how: Any) -> files.PathLike:
+    """A dataset of so many simulated demonstrations, which is made unless it is there."""
+    if not episodes:
+        raise UserError(NO_DATA)
+    if not files.path(folder).exists():
+        from egolap.sim.demonstrations import simulate  # only this needs MuJoCo
+
+        simulate(episodes, folder, *how)
+    if (found := len(Dataset(folder).index)) != episodes:
+        raise UserError(f"simulated_episodes is {episodes}, but {folder} has {found}; set it back, or change --out")
+    return folder
+
+
+def _plan_start(
+    config: Config, needs: Requirements[Config], run: RunFolder, init: files.PathLike | None
+) -> _Plan[Config]:
+    init = init or needs.default_start(config)
+    start = manifest.find(init) if init else None
+    origin = RunFolder.holding(start.folder) if start else None
+    can_simulate = config.simulated_episodes and files.is_local(run.path)
+    if config.data:
+        data = _given_data(config)
+    elif origin and not (can_simulate and settings.is_given(config, "simulated_episodes")):
+        data = origin.dataset()
+    elif can_simulate:
+        data = None
+    else:
+        raise UserError(NO_DATA)
+    return _Plan(config=config, start=start, data=data)
+
+
+def _plan_fork(given: Config, init: files.PathLike | None, fork: files.PathLike) -> _Plan[Config]:
+    checkpoint = manifest.find(fork, state=True)
+    parent = RunFolder(checkpoint.folder.parent.parent)
+    config, changed = settings.for_fork(given, parent)
+    if config.steps <= checkpoint.step:  # the parent has come to its end, so the command's own is meant
+        config = config.model_copy(update={"steps": given.steps})
+    if config.steps <= checkpoint.step:
+        raise UserError(f"steps is {config.steps}, but the fork begins after step {checkpoint.step}; raise it")
+    data = _given_data(config) if _gives_data(given, parent) else parent.dataset()
+    if data.digest != parent.info().data_digest:
+        changed["data_digest"] = parent.info().data_digest[:8]
+    return _Plan(
+        config=config,
+        start=_own_start(parent, init),
+        data=data,
+        parent=parent,
+        fork_point=checkpoint,
+        fork=Fork(step=checkpoint.step, changed=changed),
+    )
+
+
+def _check_outside(run: RunFolder, plan: _Plan) -> None:
+    """A new run clears away a failed start's leftovers, so none of its inputs may lie among them."""
+    places = [checkpoint.folder for checkpoint in (plan.start, plan.fork_point) if checkpoint]
+    places += [dataset.folder for dataset in plan.data.sets.values()] if plan.data else []
+    for place in places:
+        if files.is_inside(place, run.path):
+            raise UserError(f"{place} lies inside {run.path}, which is not a run yet; choose another --out")
+
+
+def _first_card(plan: _Plan[Config], needs: Requirements[Config], data: Mixture) -> Card:
+    data.verify()
+    same_data = plan.parent is not None and plan.parent.info().data_digest == data.digest
+    return needs.card(plan.config, data, plan.fork_point or plan.start, plan.parent, same_data)
+
+
+def _begin(
+    plan: _Plan[Config],
+    needs: Requirements[Config],
+    run: RunFolder,
+    card: Card | None,
+    given: Config,
+    check_lock: Callable[[], None],
+) -> OpenRun[Config]:
+    run.begin()
+    config = plan.config.model_copy(update={"data": str(plan.data.location) if plan.data else ""})
+    data = plan.data or Mixture(simulated(run.simulated_data, config.simulated_episodes))
+    card = card or _first_card(plan, needs, data)
+    record: dict[str, Any] = {"data_order": DataOrder.for_seed(config.seed)}
+    if plan.start:
+        plan.start.copy(run.start, state=False)
+        record |= {"start_digest": plan.start.weights_digest, "start_config": _history(plan.start)}
+    if plan.parent:
+        record |= _copy_parent(plan, run)
+    needs.keep_inputs(config, run, plan.parent)
+    info = RunInfo(
+        command=config.COMMAND,
+        config=config.model_dump(),
+        sources=given.provenance.sources,
+        data_digest=data.digest,
+        code_digest=needs.code_digest(config),
+        **record,
+    )
+    run.write_info(info)
+    return OpenRun(folder=run, config=config, dataset=data, card=card, finished=False, check_lock=check_lock)
+
+
+def _history(start: Checkpoint) -> dict[str, Any]:
+    origin = RunFolder.holding(start.folder)
+    if origin is None:
+        return {}
+    info = origin.info()
+    return info.start_config if start.weights_digest == info.start_digest else info.history(start.step)
+
+
+def _copy_parent(plan: _Plan, run: RunFolder) -> dict[str, Any]:
+    """Give a fork its parent's checkpoint, log and rollouts. Returns what its record takes from the parent's."""
+    assert plan.parent and plan.fork_point and plan.fork
+    step, parent = plan.fork.step, plan.parent.info()
+    plan.fork_point.copy(manifest.step_folder(run.path, step), state=True)
+    for file in plan.parent.rollout_files():
+        if step_of(file) <= step:
+            run.rollouts.mkdir(exist_ok=True)
+            file.copy(run.rollouts / file.name, overwrite=True)
+    run.rewind(step, plan.parent.rows())
+
+    # With another batch size, the data still goes on from where the parent had got to.
+    before = type(plan.config).model_validate(parent.config)
+    offset = parent.data_order.offset + step * (before.samples_per_step - plan.config.samples_per_step)
+    order = parent.data_order if before.seed == plan.config.seed else DataOrder.for_seed(plan.config.seed)
+    return {
+        "data_order": DataOrder(seed=order.seed, offset=offset),
+        "start_config": parent.start_config,
+        "forked_from": str(plan.fork_point.folder),
+        "forks": [*(earlier for earlier in parent.forks if earlier.step < step), plan.fork],
+    }
+
+
+def _reopen(
+    given: Config,
+    needs: Requirements[Config],
+    run: RunFolder,
+    init: files.PathLike | None,
+    check_lock: Callable[[], None],
+) -> OpenRun[Config]:
+    config, info = settings.for_resume(given, run), run.info()
+    tracking.check_available(config.wandb)
+    start = _own_start(run, init)
+    data = _given_data(config) if _gives_data(given, run) else _own_data(run, config)
+    if data.digest != info.data_digest:
+        raise UserError(f"data: {data.location} is not the set that {run.path} was run on; give that, or --fork")
+    data.verify()
+    if (saved := manifest.saved_steps(run.path)) and saved[-1] > config.steps:
+        raise UserError(f"steps is {config.steps}, but {run.path} has reached step {saved[-1]}; raise it")
+    code_digest = needs.code_digest(config)
+    if info.code_digest not in ("", code_digest):
+        raise UserError(
+            f"your code, such as rewards.function, has been edited since {run.path} began; put it back, "
+            f"or add --fork {run.path} and choose another --out"
+        )
+
+    newest = run.resume_point()
+    # A fork's first checkpoint is its parent's, which may not have met this data.
+    trained_on = newest is not None and newest.step > info.fork_step
+    trained_on |= bool(info.forks) and "data_digest" not in info.forks[-1].changed
+    card = needs.card(config, data, newest or start, run, trained_on)
+
+    settings.report(given, config, run)
+    own = files.is_inside(data.location, run.simulated_data) and not info.config["data"]
+    config = config.model_copy(update={"data": "" if own else str(data.location)})
+    changes = {"config": config.model_dump(), "sources": given.provenance.sources, "code_digest": code_digest}
+    run.write_info(info.model_copy(update=changes))
+    finished = newest is not None and newest.step == config.steps
+    return OpenRun(folder=run, config=config, dataset=data, card=card, finished=finished, check_lock=check_lock)
+
+
+def _own_start(run: RunFolder, init: files.PathLike | None) -> Checkpoint | None:
+    """A run's own copy of its first weights, which `--init` must not contradict."""
+    digest = run.info().start_digest
+    if init and files.path(init).exists() and manifest.find(init).weights_digest != digest:
+        raise UserError(f"--init {init} is not what {run.path} began with; leave --init out, or choose another --out")
+    start = manifest.find(run.start) if digest else None
+    if start and start.weights_digest != digest:
+        raise UserError(f"{run.start} is not what the run began with; put the original back")
+    return start
+
+
+def _own_data(run: RunFolder, config: JobConfig) -> Mixture:
+    if not run.info().config["data"] and not run.simulated_data.exists():
+        simulated(run.simulated_data, config.simulated_episodes)
+    return run.dataset()
+
+
+def _gives_data(given: JobConfig, run: RunFolder) -> bool:
+    return bool(given.data) and settings.is_given(given, "data", run)
+
+
+def _given_data(config: JobConfig) -> Mixture:
+    if not files.is_local(config.data):
+        raise UserError(f"data: {config.data} must be on a local or mounted file system; copy or mount it")
+    return Mixture(config.data)

@@ -1,0 +1,90 @@
+"""`run.json`: a run's record of its settings, its first weights and its data."""
+
+import json
+import uuid
+from typing import Any, Literal
+
+import numpy as np
+import pydantic
+
+from egolap.config.base import Settings
+from egolap.config.jobs import GrpoConfig, PretrainConfig
+from egolap.config.provenance import Sources
+
+FORMAT = 2
+
+
+class DataOrder(Settings):
+    """Step n trains on the samples from position `offset` + (n − 1) × batch size, in the shuffle with this seed."""
+
+    seed: int
+    offset: int = 0
+
+    @classmethod
+    def for_seed(cls, seed: int) -> "DataOrder":
+        # Grain shuffles epoch e with seed + e, so consecutive seeds would share their epochs.
+        return cls(seed=int(np.random.SeedSequence(seed).generate_state(1)[0] >> 1))
+
+
+class Fork(Settings):
+    """A point at which a run left its parent."""
+
+    step: int
+    changed: dict[str, Any] = {}
+    """The parent's value of each setting that changed."""
+
+
+class RunInfo(Settings):
+    format: int = FORMAT
+    command: Literal["pretrain", "grpo"]
+    config: dict[str, Any]
+    sources: Sources | None = None
+    data_digest: str
+    data_order: DataOrder
+    code_digest: str = ""
+    """Of the user's own code that decides the result, such as a reward function."""
+    start_digest: str = ""
+    """Of the weights that `--init` gave."""
+    start_config: dict[str, Any] = {}
+    """The `history` of the run that made those weights."""
+    forked_from: str = ""
+    forks: list[Fork] = []
+    id: str = pydantic.Field(default_factory=lambda: uuid.uuid4().hex[:12])
+
+    @property
+    def settings(self) -> PretrainConfig | GrpoConfig:
+        return (GrpoConfig if self.command == "grpo" else PretrainConfig).model_validate(self.config)
+
+    @property
+    def fork_step(self) -> int:
+        """The step after which the run's own training began."""
+        return self.forks[-1].step if self.forks else 0
+
+    def history(self, step: int) -> dict[str, Any]:
+        """How the weights of `step` came about: the settings, the data, any forks, and under `init` the start."""
+        history = self.config | {"steps": step, "data_digest": self.data_digest[:8]}
+        changes = [f"{fork.changed} to step {fork.step}" for fork in self.forks if fork.changed.keys() - {"seed"}]
+        if changes:
+            history["before"] = ", ".join(changes)
+        if self.start_digest:
+            history["init"] = self.start_config or {"weights": self.start_digest[:8]}
+        return history
+
+
+def parse(content: bytes) -> RunInfo:
+    """A record of this format or an earlier one. `format` stays as it was stored."""
+    fields = json.loads(content)
+    if fields["format"] == 1:
+        _migrate_format_1(fields)
+    return RunInfo.model_validate(fields)
+
+
+def _migrate_format_1(fields: dict[str, Any]) -> None:
+    """Say in today's terms what such a run did, so that it resumes to the same bits."""
+    config = fields["config"]
+    fields["data_order"] = {"seed": config["seed"]}
+    if fields["forked_from"]:
+        step = fields["forked_from"].rpartition("step-")[2]
+        fields["forks"] = [{"step": int(step) if step.isdecimal() else 0}]
+    if fields["command"] == "grpo" and config["update"]["minibatches"] * config["update"]["passes"] > 1:
+        config["optimizer"]["schedule_unit"] = "updates"
