@@ -1,6 +1,7 @@
 """The real client library, against a local endpoint that misbehaves on request."""
 
 import json
+import shutil
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -32,8 +33,15 @@ class Endpoint(BaseHTTPRequestHandler):
             box = [0, 0, 2000, 10] if fault == "outside" else [1000, 250, 0, 500]
             answer = {"subtask": command.split(", ")[-1], "objects": [{"name": "cup", "box": box}]}
         content = "Sure!" if fault == "prose" else json.dumps(answer)
-        reply = {"choices": [{"message": {"content": content}}]}
-        body = json.dumps({"error": self.headers["Authorization"]} if isinstance(fault, int) else reply).encode()
+        room = request.get("max_tokens") or request["max_completion_tokens"]
+        cut = room < server.thinking
+        choice = {"message": {"content": content[:9] if cut else content}, "finish_reason": "length" if cut else "stop"}
+        error = self.headers["Authorization"]
+        if room > server.context:
+            fault, error = 400, {"message": "too long", "param": "max_tokens"}
+        if refused := sorted(server.unsupported & request.keys()):
+            fault, error = 400, {"message": "no", "param": refused[0], "code": "unsupported_parameter"}
+        body = json.dumps({"error": error} if isinstance(fault, int) else {"choices": [choice]}).encode()
         with server.lock:
             server.busy.append(server.busy[-1] - 1)
         self.send_response(fault if isinstance(fault, int) else 200)
@@ -50,6 +58,7 @@ class Endpoint(BaseHTTPRequestHandler):
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Endpoint) as server:
         server.lock, server.faults, server.requests, server.busy = threading.Lock(), [], [], [0]
+        server.thinking, server.context, server.unsupported = 0, 1e9, set()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -122,3 +131,43 @@ def test_a_model_that_never_gives_json_is_an_error(annotate, server):
     server.faults = ["prose"] * 100
     with pytest.raises(JobError, match="without the JSON"):
         annotate()
+
+
+def test_a_reply_that_thinking_cut_off_is_asked_again_with_room_that_later_ones_keep(annotate, server):
+    server.thinking = 3000
+    result = annotate("concurrency=1", "reasoning_effort=low")
+    assert (result["labelled"], result["unusable"]) == (6, 0)
+    sent = [
+        (request["max_tokens"], request["temperature"], request["reasoning_effort"]) for _, request in server.requests
+    ]
+    assert sent == [(2048, 0, "low")] + [(8192, 0, "low")] * 6
+
+
+def test_a_cut_reply_beyond_the_models_context_is_unusable_and_no_mistake_of_the_users(annotate, server):
+    server.thinking, server.context = 3000, 4096
+    with pytest.raises(JobError, match="raise max_tokens"):
+        annotate()
+    assert annotate("max_tokens=4096")["labelled"] == 6
+
+
+def test_a_blank_anchor_is_asked_again_only_with_other_room(annotate, server, tmp_path):
+    server.faults = ["prose"] * 3
+    for settings, requests, unusable in [([], 8, 1), ([], 0, 1), (["max_tokens=4096"], 1, 0)]:
+        server.requests = []
+        assert annotate("concurrency=1", *settings)["unusable"] == unusable
+        assert len(server.requests) == requests
+        shutil.rmtree(tmp_path / "out")
+
+
+def test_a_rate_limit_that_outlasts_the_retries_is_waited_out_but_not_for_ever(annotate, server):
+    server.faults = [429] * 1000
+    with pytest.raises(JobError, match=r"429.*to resume"):
+        annotate("concurrency=1", "retries=1", "quota_seconds=0.2")
+    server.faults = [429] * 7
+    assert annotate("concurrency=1", "retries=1", "quota_seconds=5")["labelled"] == 6
+
+
+def test_a_reasoning_model_gets_the_parameters_that_it_takes(annotate, server):
+    server.unsupported = {"max_tokens", "temperature"}
+    assert annotate("concurrency=1")["labelled"] == 6 and len(server.requests) == 8
+    assert server.requests[-1][1].keys() == {"model", "messages", "response_format", "max_completion_tokens"}

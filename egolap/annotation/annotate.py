@@ -60,11 +60,13 @@ def annotate(source: files.PathLike, out: files.PathLike, config: AnnotatorConfi
 def _label(
     dataset: Dataset, config: AnnotatorConfig, annotator: Annotator, question: Question, labels: Labels
 ) -> dict[str, int]:
-    """An anchor without a usable reply is stored as blank, so that it is not paid for again."""
+    """An anchor without a usable reply is stored as blank, and paid for again only with other room to think."""
+    asked_as = f"{config.model}, max_tokens={config.max_tokens}, reasoning_effort={config.reasoning_effort}"
+    labels.forget_unusable(unless_asked_as=asked_as)
 
     def ask(window: Window, command: str, history: list[str]) -> bool:
         reply = annotator.label(question, window, command, history)
-        labels.add(window, config.model, reply or ("", ""))
+        labels.add(window, asked_as, reply or ("", ""))
         return reply is not None
 
     waiting: collections.deque[Future[bool]] = collections.deque()
@@ -78,6 +80,9 @@ def _label(
                 break
         for reply in waiting:
             reply.result()
+    except BaseException:
+        annotator.stop()
+        raise
     finally:
         pool.shutdown(cancel_futures=True)  # requests under way are paid for, so they are awaited and stored
     if unusable == MAX_UNUSABLE or not labels.counts()["labelled"]:

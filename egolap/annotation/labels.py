@@ -37,8 +37,10 @@ class Labels:
         )
         return {"labelled": asked - int(unusable), "unusable": int(unusable)}
 
-    def forget_unusable(self) -> None:
-        self._run(f"DELETE FROM {self._table} WHERE scope = ? AND {self._fields[1]} = ''")
+    def forget_unusable(self, unless_asked_as: str = "") -> None:
+        self._run(
+            f"DELETE FROM {self._table} WHERE scope = ? AND {self._fields[1]} = '' AND model != ?", unless_asked_as
+        )
 
     def close(self) -> None:
         self._store.close()
