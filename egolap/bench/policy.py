@@ -20,6 +20,7 @@ from egolap.errors import JobError
 from egolap.policy import Policy
 
 CALLS = 20  # for each repeat
+STATE = np.tile([0.0, 0, 0, 1, 0, 0, 0, 1, 0, 1], 2)
 
 
 def measure(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
@@ -35,8 +36,8 @@ def measure(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
 def latency(checkpoint: Path, precision: str, calls: int) -> dict[str, float]:
     policy, small, large = Policy(checkpoint, precision), _images(224, 224), _images(720, 1280)
     return {
-        "policy_ms": 1000 * timing.seconds(lambda: policy.infer("pick it up", small, np.zeros(20)), calls),
-        "policy_720p_ms": 1000 * timing.seconds(lambda: policy.infer("pick it up", large, np.zeros(20)), calls),
+        "policy_ms": 1000 * timing.seconds(lambda: policy.infer("pick it up", small, STATE), calls),
+        "policy_720p_ms": 1000 * timing.seconds(lambda: policy.infer("pick it up", large, STATE), calls),
     }
 
 
@@ -58,7 +59,7 @@ def _served(checkpoint: Path, calls: int) -> dict[str, float]:
             with connect(address[0], compression=None, proxy=None) as client:
                 client.recv()
                 request, added = (
-                    {"prompt": "pick it up", "observation": _images(224, 224) | {"state": np.zeros(20)}},
+                    {"prompt": "pick it up", "observation": _images(224, 224) | {"state": STATE}},
                     [],
                 )
                 for _ in range(calls):

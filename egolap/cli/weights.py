@@ -48,8 +48,11 @@ def serve(
     embodiment: Annotated[str | None, Option(help="The robot, if the checkpoint knows several.")] = None,
     precision: Annotated[Literal["float32", "bfloat16"], Option(help="Of the computation.")] = "float32",
     seed: Annotated[int, Option(min=0, help="Of the expert's noise.")] = 0,
+    top_speed: Annotated[float | None, Option(help="Of a tool, in m/s. By default, 8.")] = None,
+    top_turn_rate: Annotated[float | None, Option(help="Of a tool, in degrees a second. By default, 1800.")] = None,
 ) -> None:
     """Serve the policy over openpi's websocket protocol. Clients must give EGOLAP_TOKEN, if it is set."""
     from egolap.serving.server import serve
 
-    serve(checkpoint, host, port, os.environ.get("EGOLAP_TOKEN", ""), precision, seed, embodiment)
+    token = os.environ.get("EGOLAP_TOKEN", "")
+    serve(checkpoint, host, port, token, precision, seed, embodiment, top_speed, top_turn_rate)

@@ -19,6 +19,7 @@ from egolap.errors import UserError
 
 PALIGEMMA = "google/paligemma-3b-pt-224"
 WANTED = ["*.json", "*.safetensors", "tokenizer.model", "params/*", "assets/*"]
+IMPORTER = 2  # its version, so that the cache holds nothing that an older one made
 log = logging.getLogger(__name__)
 
 
@@ -55,6 +56,7 @@ def import_checkpoint(
         "vocabulary": card.model.trunk.vocabulary,
         "chunk": "{} × {}".format(*card.model.expert.chunk) if card.embodiments else None,
         "embodiments": list(card.embodiments),
+        "sizes": [f"{name}: state {r.state_size}, action {r.action_size}" for name, r in card.embodiments.items()],
         "weights_digest": checkpoint.weights_digest,
     }
 
@@ -63,7 +65,8 @@ def imported(source: str) -> Path:
     """A checkpoint of `source` in the user's cache, made if it is not there."""
     folder = hub.fetch(source, "model", WANTED)
     state = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(folder.rglob("*"))]
-    out = platformdirs.user_cache_path("egolap") / "imported" / xxhash.xxh3_64_hexdigest(repr(state).encode())
+    name = xxhash.xxh3_64_hexdigest(repr((IMPORTER, state)).encode())
+    out = platformdirs.user_cache_path("egolap") / "imported" / name
     if not out.exists():
         log.info("importing %s into %s", source, out)
         import_checkpoint(folder, out)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from egolap.errors import UserError
 from egolap.model import weights
 
 CARD, STATISTICS = "egolap.json", "norm_stats.json"
+CONSTANT_SPAN = 2.0
 
 
 class Release(NamedTuple):
@@ -31,15 +33,17 @@ class Release(NamedTuple):
     steps: int
     cameras: int
     conventions: Conventions
+    state_size: int = 1  # the least, where the release is for one kind of robot
+    action_size: int = 1
 
 
 LAP = Conventions(action_marker="", reason_marker="", rotation_step_deg=10)
 RELEASES = {
-    "LAP-3B": Release(16, 2, LAP),
-    "LAP-3B-Libero": Release(10, 2, LAP),
+    "LAP-3B": Release(16, 2, LAP, 10, 7),
+    "LAP-3B-Libero": Release(10, 2, LAP, 10, 7),
     "pi05_base": Release(50, 3, Conventions(prompt="pi05")),
-    "pi05_droid": Release(15, 2, Conventions(prompt="pi05")),
-    "pi05_libero": Release(10, 2, Conventions(prompt="pi0")),
+    "pi05_droid": Release(15, 2, Conventions(prompt="pi05"), 8, 8),
+    "pi05_libero": Release(10, 2, Conventions(prompt="pi0"), 8, 7),
 }
 
 
@@ -63,6 +67,8 @@ class Reader:
     def card(self, tokenizer: tokenizers.Tokenizer) -> Card:
         if (self._folder / CARD).exists():
             fields = json.loads((self._folder / CARD).read_bytes())
+            for robot in fields.get("embodiments", {}).values():  # 0.3.0 clipped its own robots, and did not say so
+                robot.setdefault("clipped", bool(robot.get("category")))
             return Card.parse(fields | {"tokenizer": tokenizer.to_str()}, str(self._folder / CARD))
         try:
             sizes, release = openpi_layout.sizes(self._shapes), RELEASES[self._like]
@@ -72,10 +78,7 @@ class Reader:
         model = ModelConfig.parse(sizes, str(self._folder))
         if tokenizer.get_vocab_size() > model.trunk.vocabulary:
             raise UserError("the tokenizer has more tokens than the model; name its own with --tokenizer")
-        robots = {
-            file.parent.name: Embodiment(frame="base", cameras=list(CAMERAS[: release.cameras]), statistics=_read(file))
-            for file in sorted((self._folder / "assets").rglob(STATISTICS))
-        }
+        robots = _robots(self._folder / "assets", release, model.expert.size)
         if not robots:
             raise UserError(f"{self._folder} has no assets/*/{STATISTICS}; complete the download")
         if release.conventions == LAP and len(robots) == 1:  # its statistics are those of one arm's poses
@@ -102,8 +105,8 @@ class Reader:
 
 def write(folder: Path, card: Card, stored: store.Stored) -> set[str]:
     """Returns the names that were written. openpi wants one tree, so the model must fit in memory once."""
-    if not card.embodiments:
-        raise UserError("this checkpoint has no action expert, which openpi needs; run `egolap pretrain` from it first")
+    if not card.has_expert:
+        raise UserError("this checkpoint has no action expert that was trained; run `egolap pretrain` from it first")
     arrays = {}
     for name, leaf in openpi_layout.leaves(card.model).items():
         first = stored.arrays[leaf.names[0]]
@@ -114,7 +117,10 @@ def write(folder: Path, card: Card, stored: store.Stored) -> set[str]:
     store.write_tree(files.path(folder / "params"), _nested(arrays))
     for name, robot in card.embodiments.items():
         (assets := folder / "assets" / name.replace("/", "_")).mkdir(parents=True)
-        ranges = {key: _quantiles(limits) for key, limits in robot.statistics}
+        state = robot.statistics.state
+        if robot.native:  # a constant value must still become 0, where openpi would make it -1
+            state = state.widened(np.where(state.span > 1e-8, 0, CONSTANT_SPAN))
+        ranges = {"state": _quantiles(state), "actions": _quantiles(robot.statistics.actions)}
         (assets / STATISTICS).write_text(json.dumps({"norm_stats": ranges}, indent=1))
     (folder / CARD).write_text(card.model_dump_json(exclude={"tokenizer"}, indent=1), encoding="utf-8")
     (folder / TOKENIZER).write_text(card.tokenizer, encoding="utf-8")
@@ -130,22 +136,43 @@ def _nested(leaves: dict[tuple[str, ...], Any]) -> dict[str, Any]:
 
 def _quantiles(limits: Range) -> dict[str, list[float]]:
     """openpi demands a mean and σ too. These give the same scaling as the percentiles."""
-    low, high = np.array(limits.low), np.array(limits.high)
+    return {"q01": limits.low, "q99": limits.high, "mean": limits.middle.tolist(), "std": (limits.span / 2).tolist()}
+
+
+def _robots(assets: Path, release: Release, columns: int) -> dict[str, Embodiment]:
+    """A robot for each file of statistics. It is named by its folder, or by its path if folders share a name."""
+    found = sorted(assets.rglob(STATISTICS))
+    names = [file.parent.name for file in found]
+    if len(set(names)) < len(names):
+        names = [file.parent.relative_to(assets).as_posix() for file in found]
+    cameras = list(CAMERAS[: release.cameras])
     return {
-        "q01": limits.low,
-        "q99": limits.high,
-        "mean": ((low + high) / 2).tolist(),
-        "std": ((high - low) / 2).tolist(),
+        name: Embodiment(frame="base", cameras=cameras, statistics=_read(file, release, columns))
+        for name, file in zip(names, found, strict=True)
     }
 
 
-def _read(file: Path) -> Statistics:
-    def limits(entry: dict[str, list[float]]) -> Range:
-        used = len(np.trim_zeros(np.abs([entry["q01"], entry["q99"]]).sum(0), "b"))  # the rest is padding
+def _read(file: Path, release: Release, columns: int) -> Statistics:
+    def limits(entry: dict[str, list[float]], usual: int) -> Range:
+        used = _used(entry, usual, columns, whole_arms=release.conventions == LAP)
         return Range(low=entry["q01"][:used], high=entry["q99"][:used])
 
     try:
         found = json.loads(file.read_bytes())["norm_stats"]
-        return Statistics(state=limits(found.get("state_eef_pose") or found["state"]), actions=limits(found["actions"]))
+        state = limits(found.get("state_eef_pose") or found["state"], release.state_size)
+        return Statistics(state=state, actions=limits(found["actions"], release.action_size))
     except (ValueError, LookupError, TypeError):
         raise UserError(f"{file} needs q01 and q99 of the state and of the actions; fetch it again") from None
+
+
+def _used(entry: dict[str, list[float]], usual: int, columns: int, whole_arms: bool) -> int:
+    """How many dimensions of a state or action are the robot's, and not padding.
+
+    Padding fills all of the model's `columns`, and is 0 in every statistic. So is an idle gripper, which is why no
+    dimension goes that the release's own robot has.
+    """
+    values = np.array([entry[key] for key in ("q01", "q99", "mean", "std", "min", "max") if entry.get(key)])
+    if values.shape[1] < columns:
+        return values.shape[1]
+    live = len(np.trim_zeros(np.abs(values).sum(0), "b"))
+    return max(usual, usual * math.ceil(live / usual) if whole_arms else live)

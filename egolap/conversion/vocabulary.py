@@ -10,6 +10,7 @@ import tokenizers
 
 from egolap import files, hub
 from egolap.errors import UserError
+from egolap.language.grounding import LOCATIONS
 from egolap.language.tokens import SPECIAL
 
 NAMES = ["tokenizer.json", "tokenizer.model"]
@@ -33,6 +34,9 @@ def read_tokenizer(source: files.PathLike) -> tokenizers.Tokenizer:
         raise UserError(f"{file} is not a tokenizer ({error!s:.100}); fetch it again") from None
     if tuple(map(tokenizer.id_to_token, range(len(SPECIAL)))) != SPECIAL:
         raise UserError(f"{file} does not begin with {', '.join(SPECIAL)}; name PaliGemma's with --tokenizer")
+    # PaliGemma's file has a token for each location, but no merges that lead to them.
+    locations = [text for text in LOCATIONS if tokenizer.token_to_id(text) is not None]
+    tokenizer.add_tokens([tokenizers.AddedToken(text, normalized=False, special=False) for text in locations])
     return tokenizer
 
 

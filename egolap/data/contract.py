@@ -74,15 +74,18 @@ def check_unseen(trained_episodes: Collection[str], data: Mixture) -> None:
                 )
 
 
+def named(robots: Robots, name: str | None) -> Robots:
+    """Only the robot of that name, if one is given."""
+    if name and name not in robots:
+        raise UserError(f"no embodiment {name!r:.80} is known; choose from {', '.join(robots)}")
+    return {name: robots[name]} if name else robots
+
+
 def robot_for_request(
     robots: Robots, state: Float[np.ndarray, " state"], cameras: Collection[str], name: str | None = None
 ) -> Embodiment:
     """The robot that a live request comes from. `name` chooses, where several have its state size and cameras."""
-    if name:
-        if name not in robots:
-            raise UserError(f"no embodiment {name[:80]!r} is known; choose from {', '.join(robots)}")
-        robots = {name: robots[name]}
-
+    robots = named(robots, name)
     sized = {key: robot for key, robot in robots.items() if state.shape == (robot.state_size,)}
     if not sized or not np.isfinite(state).all():
         sizes = ", ".join(f"{robot.state_size} for {key}" for key, robot in robots.items())

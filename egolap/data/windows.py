@@ -79,9 +79,27 @@ def resample(chunk: Float[np.ndarray, "rows size"], steps: int) -> Float[np.ndar
     """The same second in another number of rows."""
     if steps == len(chunk):
         return chunk
+    return interpolate(chunk, np.linspace(0, 1, steps + 1)[1:])
+
+
+def interpolate(chunk: Float[np.ndarray, "rows size"], times: Float[np.ndarray, " T"]) -> Float[np.ndarray, "T size"]:
+    """A chunk's rows at `times`, in seconds from 0 to 1.
+
+    Euler angles jump at a half turn, and where pitch passes a quarter turn. There the rotation itself is interpolated.
+    """
     start = chunk[:1] * (np.arange(chunk.shape[1]) % ARM_ACTION == ARM_ACTION - 1)  # no offset yet, but a gripper
-    times, known = np.linspace(0, 1, steps + 1)[1:], np.linspace(0, 1, len(chunk) + 1)
-    return np.stack([np.interp(times, known, column) for column in np.vstack([start, chunk]).T], axis=1)
+    rows, known = np.vstack([start, chunk]), np.linspace(0, 1, len(chunk) + 1)
+    result = np.stack([np.interp(times, known, column) for column in rows.T], axis=1)
+    for first in range(0, chunk.shape[1], ARM_ACTION):
+        angles = slice(first + 3, first + 6)
+        changes = np.abs(np.diff(rows[:, angles], axis=0)).max(1)
+        if changes.max() > np.pi / 2:
+            turns = Rotation.from_euler("xyz", rows[:, angles])
+            true_changes = (turns[:-1].inv() * turns[1:]).magnitude()
+            jumps = (changes > np.pi) | (changes > true_changes + np.pi / 2)
+            within = jumps[np.searchsorted(known[1:], times)]
+            result[within, angles] = frames.euler(Slerp(known, turns)(times).as_matrix())[within]
+    return result
 
 
 def net_motion(chunk: Float[np.ndarray, "steps size"]) -> Motion:

@@ -3,7 +3,10 @@
 import collections
 import contextlib
 import io
+import math
+import numbers
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any
 
 import av
@@ -55,7 +58,11 @@ class Driver:
     def __init__(self, checkpoint: str, config: SimConfig) -> None:
         self._config = config
         self._policy = Policy(
-            checkpoint, embodiment=config.embodiment or None, instruction_tokens=INSTRUCTION_TOKENS, noise=config.noise
+            checkpoint,
+            embodiment=config.embodiment or None,
+            instruction_tokens=INSTRUCTION_TOKENS,
+            noise=config.noise,
+            text_only=config.control == "language",
         )
 
     def run(self, unit: Unit) -> list[Outcome]:
@@ -83,15 +90,19 @@ class Driver:
         return outcomes
 
     def _follow(self, trial: Trial, answer: Answer) -> None:
+        if answer.frame is None:
+            raise UserError("this imported model's actions are not tool motions; run `egolap pretrain --init` on it")
         state, rate, chunk = np.asarray(trial.observation["state"]), _rate(trial.world), answer.actions
         count = max(1, round(self._config.replan_seconds * rate))
         if self._config.control == "language":
             opened = (state[ARM_STATE - 1 :: ARM_STATE] >= 0.5).tolist()
             (motion,), (invalid,) = grammar.parse_all([answer.language_action or ""], opened)
             still = np.outer(opened, np.eye(7)[-1])  # what is no language action moves nothing
-            chunk, count = control.as_chunk(still if invalid else motion, state, rate), rate
-        for index, target in enumerate(control.targets(state, chunk, answer.frame, rate)[:count], 1):
-            trial.world.unwrapped.looking = index == count  # type: ignore[attr-defined]
+            rate = count = math.ceil(rate)  # whole steps, so that the motion and the gripper's change are completed
+            chunk = control.as_chunk(still if invalid else motion, state, count)
+        goals = control.targets(state, chunk, answer.frame, rate)[:count]
+        for index, target in enumerate(goals, 1):
+            trial.world.unwrapped.looking = index == len(goals)  # type: ignore[attr-defined]
             trial.observation, _, ended, cut, trial.info = trial.world.step(target.astype(np.float32))
             trial.steps += 1
             if trial.frames is not None and trial.world.render_mode:
@@ -109,10 +120,11 @@ def make(task: str) -> gymnasium.Env:
         raise UserError(f"cannot make the environment {task}: {error!s:.200}; is it on PYTHONPATH?") from None
 
 
-def _rate(world: gymnasium.Env) -> int:
-    if not world.metadata.get("render_fps"):
+def _rate(world: gymnasium.Env) -> float:
+    rate = world.metadata.get("render_fps")
+    if not isinstance(rate, numbers.Real) or not 0 < float(rate) < math.inf:
         raise UserError("the environment must give its steps a second, as metadata['render_fps']")
-    return round(world.metadata["render_fps"])
+    return round(float(rate), 6)
 
 
 def _request(task: str, trial: Trial) -> Request:
@@ -133,11 +145,12 @@ def _outcome(task: str, trial: Trial) -> Outcome:
     return Outcome(task=task, seed=trial.seed, success=success, progress=progress, steps=trial.steps, video=video)
 
 
-def _film(frames: list[np.ndarray], rate: int) -> bytes:
+def _film(frames: list[np.ndarray], rate: float) -> bytes:
     height, width, _ = frames[0].shape
     options = {"crf": "30", "b": "0", "deadline": "realtime", "cpu-used": "8"}
     with av.open(buffer := io.BytesIO(), "w", "webm") as video:
-        stream: Any = video.add_stream("libvpx-vp9", rate, options, width=width, height=height)
+        fps = Fraction(rate).limit_denominator(1001)
+        stream: Any = video.add_stream("libvpx-vp9", fps, options, width=width, height=height)
         for frame in (*map(av.VideoFrame.from_ndarray, frames), None):
             video.mux(stream.encode(frame))
     return buffer.getvalue()

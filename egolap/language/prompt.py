@@ -25,7 +25,8 @@ def clean(text: str) -> str:
 
 def write_prompt(instruction: str, frame: Frame, state: Float[np.ndarray, " S"], wording: str = "lap") -> str:
     """`state` is normalised, and holds ten numbers for each arm that the robot has."""
-    bins = " ".join(map(str, state_bins(state)))
+    below = (state < -1) & (wording == "pi05")  # openpi has a bin for these, -1
+    bins = " ".join(map(str, state_bins(state) - below))
     if wording == "pi0":
         return f"{clean(instruction)}\n"
     if wording == "pi05":

@@ -18,12 +18,13 @@ IMAGE_KEYS: dict[str, Camera] = {
     "exterior_image_1_left": "base", "wrist_image_left": "left_wrist",  # openpi's DROID client
     "image": "base", "wrist_image": "left_wrist",  # and its LIBERO client
 }  # fmt: skip
+MATRICES = 18  # numbers in two arms' rotations, which are no picture
 DROID_STATE = ("joint_position", "gripper_position")
 FRAMES = {words: frame for frame, words in FRAME_NAMES.items()}
 
 
 class Message(pydantic.BaseModel):
-    """Other keys are ignored, as openpi does."""
+    """Other keys are ignored, as openpi does, unless they hold a picture."""
 
     prompt: str
     observation: dict[str, Any] = {}
@@ -34,11 +35,19 @@ class Message(pydantic.BaseModel):
 
 
 def metadata(policy: Policy) -> dict[str, Any]:
+    """What a client is told first. An imported checkpoint does not record its rows a second."""
+    steps = policy.card.model.expert.steps
     robots = {
-        name: {"frame": robot.frame, "cameras": robot.cameras, "state_size": robot.state_size}
+        name: {
+            "frame": policy.frame_of(robot),
+            "cameras": robot.cameras,
+            "state_size": robot.state_size,
+            "action_size": robot.action_size,
+            "rows_per_second": steps if robot.native else None,
+        }
         for name, robot in policy.robots.items()
     }
-    return {"embodiments": robots, "action_horizon": policy.card.model.expert.steps, "text": policy.modes}
+    return {"embodiments": robots, "action_horizon": steps, "text": policy.modes}
 
 
 def read_request(frame: bytes | str) -> tuple[Request, Mode | None]:
@@ -53,9 +62,7 @@ def read_request(frame: bytes | str) -> tuple[Request, Mode | None]:
     except pydantic.ValidationError as error:
         raise UserError("{loc[0]}: {msg}".format_map(error.errors(include_input=False)[0])) from None
     values = {str(key).removeprefix("observation/"): value for key, value in fields.items()} | message.observation
-    images = {camera: _pixels(key, values[key]) for key, camera in IMAGE_KEYS.items() if values.get(key) is not None}
-    # Clients send a wrist camera that they lack as zeros.
-    images = {camera: image for camera, image in images.items() if image.any()} or images
+    images = _images(values)
     if message.frame_description not in (None, *FRAMES):
         raise UserError(f"frame_description must be one of: {', '.join(FRAMES)}")
     action_frame = FRAMES.get(message.frame_description or "")
@@ -67,14 +74,17 @@ def write_reply(answer: Answer) -> dict[str, Any]:
     return answer._asdict() | {"reasoning": answer.language_action}
 
 
-def _pixels(key: str, image: Any) -> np.ndarray:
-    if not isinstance(image, np.ndarray) or image.dtype.kind not in "uf":
-        raise UserError(f"{key} must be an array of uint8, or of floats from 0 to 1")
-    if image.dtype.kind == "u":
-        return image
-    if not ((image >= 0) & (image <= 1)).all():
-        raise UserError(f"{key} holds floats, which must lie from 0 to 1")
-    return (255 * image).astype(np.uint8)
+def _images(values: dict[str, Any]) -> dict[Camera, Any]:
+    """The pictures by camera. One that would go unused is a mistake."""
+    images: dict[Camera, Any] = {}
+    for key, value in values.items():
+        if key in IMAGE_KEYS and value is not None:
+            if IMAGE_KEYS[key] in images:
+                raise UserError(f"{key} is a second image for the {IMAGE_KEYS[key]} camera; send one")
+            images[IMAGE_KEYS[key]] = value
+        elif isinstance(value, np.ndarray) and value.ndim == 3 and 3 in value.shape and value.size > MATRICES:
+            raise UserError(f"{key:.80} is no camera; use base_0_rgb, left_wrist_0_rgb or right_wrist_0_rgb")
+    return images
 
 
 def _state(values: dict[str, Any]) -> np.ndarray:

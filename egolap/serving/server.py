@@ -1,5 +1,6 @@
-"""`egolap serve`. Each client has a thread, and they take turns at the model."""
+"""`egolap serve`. Each client has a thread."""
 
+import contextlib
 import hmac
 import ipaddress
 import logging
@@ -8,24 +9,21 @@ import socket
 import threading
 import time
 from http import HTTPStatus
+from typing import cast
 
 from websockets.exceptions import ConnectionClosed
-from websockets.frames import CloseCode
 from websockets.http11 import Request, Response
 from websockets.sync import server
 
-from egolap import files, wire
+from egolap import files, process, wire
 from egolap.errors import UserError
 from egolap.policy import Policy
 from egolap.serving import protocol
+from egolap.serving.clients import PING_SECONDS, Clients, Connection
 
 MAX_MESSAGE_BYTES = 32 << 20  # five raw 1080p images
-MAX_CLIENTS = 128
+STOP_SECONDS = 2  # that a stop waits for clients and requests
 log = logging.getLogger(__name__)
-
-
-class Connection(server.ServerConnection):
-    recv_bufsize = 1 << 20  # a request's images in one read
 
 
 def serve(
@@ -36,24 +34,51 @@ def serve(
     precision: str = "float32",
     seed: int = 0,
     embodiment: str | None = None,
+    top_speed: float | None = None,
+    top_turn_rate: float | None = None,
 ) -> None:
-    """Until SIGINT or SIGTERM. The port is claimed at once, and listens when the model is compiled."""
+    """Serves until SIGINT or SIGTERM. The port is claimed at once, and listens when the model is compiled."""
     with _bind(host, port, token) as listener:
-        handler = Handler(Policy(checkpoint, precision, seed, embodiment), token)
-        listener.listen()
-        quiet = logging.Logger("websockets", logging.CRITICAL)  # which takes a health check for a failed handshake
-        with server.serve(
-            handler.converse, sock=listener, process_request=handler.admit, logger=quiet, compression=None,
-            max_size=MAX_MESSAGE_BYTES, max_queue=1, create_connection=Connection,
-            origins=None if token else [None],  # or any web page could reach it through a browser
-        ) as running:  # fmt: skip
+        policy = Policy(checkpoint, precision, seed, embodiment, top_speed=top_speed, top_turn_rate=top_turn_rate)
+        policy.compile()
+        clients = Clients()
+        running = listen(listener, Handler(policy, token, clients))
+        # Its clients' threads are daemons too, so that none of them can keep the process alive.
+        accepting = threading.Thread(target=running.serve_forever, daemon=True)
+        accepting.start()
+        try:
             if threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, signal.default_int_handler)
             log.info("listening on ws://%s:%d", *listener.getsockname()[:2])
-            try:
-                running.serve_forever()
-            except KeyboardInterrupt:
-                handler.dismiss()
+            accepting.join()
+        except KeyboardInterrupt:
+            stopping = process.Abandonable(target=_stop, args=(running, clients), daemon=True)
+            stopping.start()
+            stopping.join(STOP_SECONDS)
+
+
+def listen(listener: socket.socket, handler: "Handler") -> server.Server:
+    """A websocket server on a bound socket."""
+    listener.listen()
+    return server.serve(
+        handler.converse,
+        sock=listener,
+        process_request=handler.admit,
+        create_connection=Connection,
+        origins=None if handler.token else [None],  # or any web page could reach it through a browser
+        compression=None,
+        max_size=MAX_MESSAGE_BYTES,
+        max_queue=1,
+        ping_interval=PING_SECONDS,
+        ping_timeout=None,  # a busy client cannot answer pings; see `Clients`
+        logger=logging.Logger("websockets", logging.CRITICAL),  # which takes a health check for a failed handshake
+    )
+
+
+def _stop(running: server.Server, clients: Clients) -> None:
+    clients.dismiss()
+    running.shutdown()
+    clients.wait()
 
 
 def _bind(host: str, port: int, token: str) -> socket.socket:
@@ -70,46 +95,36 @@ def _bind(host: str, port: int, token: str) -> socket.socket:
 
 
 class Handler:
-    def __init__(self, policy: Policy, token: str) -> None:
-        policy.compile()
-        self._policy, self._token, self._turn = policy, token, threading.Lock()
-        self._clients: set[server.ServerConnection] = set()
+    """Admits clients, and answers their requests."""
+
+    def __init__(self, policy: Policy, token: str, clients: Clients) -> None:
+        self._policy, self.token, self._clients = policy, token, clients
 
     def admit(self, connection: server.ServerConnection, request: Request) -> Response | None:
         if request.path == "/healthz":
             return connection.respond(HTTPStatus.OK, "OK\n")
         given = "".join(request.headers.get_all("Authorization")).encode(errors="surrogateescape")
-        if self._token and not hmac.compare_digest(given, f"Api-Key {self._token}".encode()):
+        if self.token and not hmac.compare_digest(given, f"Api-Key {self.token}".encode()):
             return connection.respond(HTTPStatus.UNAUTHORIZED, "give the server's token as the client's api_key\n")
-        if len(self._clients) >= MAX_CLIENTS:
-            return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, f"{MAX_CLIENTS} clients are connected\n")
+        if not self._clients.seat(cast(Connection, connection)):
+            return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, f"{self._clients.places} clients are connected\n")
         return None
 
     def converse(self, client: server.ServerConnection) -> None:
         """The server speaks first. An error is a text frame, and the connection stays open."""
-        self._clients.add(client)
         previous: dict[str, float] = {}
-        try:
+        with contextlib.suppress(ConnectionClosed):
             client.send(wire.pack(protocol.metadata(self._policy)))
             for frame in client:
                 start = time.perf_counter()
                 client.send(self._reply(frame, start, previous))
                 previous = {"prev_total_ms": _since(start)}
-        except ConnectionClosed:
-            pass
-        finally:
-            self._clients.discard(client)
-
-    def dismiss(self) -> None:
-        for client in list(self._clients):
-            client.close(CloseCode.GOING_AWAY)
 
     def _reply(self, frame: bytes | str, start: float, previous: dict[str, float]) -> bytes | str:
         try:
             request, mode = protocol.read_request(frame)
-            with self._turn:
-                began = time.perf_counter()
-                (answer,) = self._policy.answer([request], mode)
+            began = time.perf_counter()
+            (answer,) = self._policy.answer([request], mode)
         except UserError as error:
             return str(error)
         except Exception:
