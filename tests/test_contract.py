@@ -128,7 +128,6 @@ def test_episodes_that_were_trained_on_are_never_scored_as_held_out(first, tmp_p
         (slice(0, 3), [35, 0, 20], "give metres"),
         (slice(3, 9), [0] * 6, "rotation matrix"),
         (slice(3, 9), [0.1, 0.2, 0.3, 0, 0, 1], "rotation matrix"),
-        (slice(3, 9), [1, 0, 0, 0, -1, 0], "turned over"),
         (9, 85, "gripper must lie"),
     ],
 )

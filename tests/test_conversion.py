@@ -266,8 +266,9 @@ def test_the_openpi_layout_round_trips_and_lap_trains_on(lap, tmp_path):
         tmp_path / "sft",
     )
     assert rows(tmp_path / "sft")[0]["flow_loss"] > 0
-    encoder = first.card.encoder(Mixture(tmp_path / "set"))
-    window, limits = Dataset(tmp_path / "set").train[0], first.card.embodiments["one-arm"].statistics.actions
+    card = manifest.find(tmp_path / "sft").card
+    encoder = card.encoder(Mixture(tmp_path / "set"))
+    window, limits = Dataset(tmp_path / "set").train[0], card.embodiments["one-arm"].statistics.actions
     np.testing.assert_allclose(limits.restore(encoder.actions(window))[:, 2], -np.arange(1, 17) / 160, atol=1e-6)
 
 

@@ -29,7 +29,6 @@ KEPT_SLACK = 0.1
 KEPT_SPANS = 4.0
 # A live state is refused this far outside its range in training.
 REACH_MARGIN_M = 1.0
-UPRIGHTNESS_MARGIN = 1.0
 IMPORTED_SPANS = 10.0
 TOLERANCE = 0.1  # of a rotation's columns, and of a gripper's ends
 
@@ -200,8 +199,4 @@ def _state_problem(robot: Embodiment, state: Float[np.ndarray, " state"]) -> str
         return "the six numbers after a position must be the first two columns of a rotation matrix"
     if np.abs(arms[:, -1] - 0.5).max() > 0.5 + TOLERANCE:
         return "a gripper must lie from 0 (closed) to 1 (open)"
-    if robot.uprightness and robot.uprightness.excludes(embodiments.uprightness(state), UPRIGHTNESS_MARGIN).any():
-        return (
-            "a tool is turned over, against all of training; give its forward and left axes, as the spec defines them"
-        )
     return None
