@@ -95,6 +95,13 @@ def logprobs(network, pixels, prompt, marker, completion, temperature=1.0):
     return (logits / temperature).log_softmax(-1)[range(len(completion)), completion]
 
 
+def grpo_loss(new, old, reference, advantage, weight=1):
+    """One completion's loss, with the paper's clip range and KL weight."""
+    ratio, d = (new - old).exp(), reference - new
+    gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+    return (0.02 * (d.exp() - d - 1) - weight * gain).mean()
+
+
 def gradients(network, names):
     found = {name: network.get_parameter(their_name(name)).grad.numpy() for name in names}
     return {name: value.T if name.endswith(".kernel") else value for name, value in found.items()}

@@ -48,11 +48,9 @@ def plain_grpo(host, fresh, cap=0):
         for g, (length, advantage) in enumerate(zip(group.samples.lengths, group_advantages, strict=True)):
             new = plain.logprobs(network, pixels, group.prompt, MARKER, group.samples.tokens[g, :length], TEMPERATURE)
             sampler = torch.tensor(group.sampler_logprobs[g, :length])
-            ratio = (new - (new.detach() if fresh else sampler)).exp()
-            gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
-            gain = gain * (new.detach() - sampler).exp().clamp(max=cap) if cap else gain
-            d = torch.tensor(group.reference_logprobs[g, :length]) - new
-            losses.append((0.02 * (d.exp() - d - 1) - gain).mean())
+            reference = torch.tensor(group.reference_logprobs[g, :length])
+            weight = (new.detach() - sampler).exp().clamp(max=cap) if cap else 1
+            losses.append(plain.grpo_loss(new, new.detach() if fresh else sampler, reference, advantage, weight))
     (total := torch.stack(losses).mean()).backward()
     return total.item(), plain.gradients(network, TRUNK)
 

@@ -33,6 +33,7 @@ from egolap.model import tree, trunk, weights
 from egolap.orchestrator.cluster import private_environment
 from egolap.pretrain import loss
 from egolap.pretrain.examples import Examples
+from egolap.runs.records import read_rollouts
 from egolap.training import mesh, optimizer
 
 OPS = TESTS.parent / "ops"
@@ -62,6 +63,25 @@ def test_eight_devices_then_two_hosts_give_the_one_device_gradients(grpo, unbrok
         "learner.devices changes from 8 to 1" in egolap(*grpo, "--out", tmp_path, "steps=4", "learner.hosts=2").stderr
     )
     plain.assert_close(gradient_average(tmp_path, 4), gradient_average(unbroken(), 4))
+
+
+@pytest.mark.slow
+def test_two_hosts_with_one_and_three_cameras_give_the_one_process_gradients(sft, tmp_path):
+    here(*write_recording(tmp_path / "recording"), "--out", tmp_path / "one")
+    (tmp_path / "three").symlink_to(sft / "data")
+    (mixture := tmp_path / "mixture.toml").write_text("sets = { one = 1, three = 1 }")
+    here("pretrain", "smoke", "--data", mixture, "--out", tmp_path / "sft", "steps=20", "validation.every=0")
+    job = [
+        "grpo", "smoke", "--init", tmp_path / "sft", "--data", mixture, "steps=2", "fleet.staleness=1",
+        "rewards.function=egolap.bench.workloads:arbitrary_cost", "rewards.replace=true", "sampling.max_tokens=40",
+    ]  # fmt: skip
+    here(*job, "--out", tmp_path / "whole", "fleet.actors=0")
+    # So low a limit makes both hosts score step 2 again, with the weights that it was sampled from.
+    egolap(*job, "--out", tmp_path / "split", "learner.hosts=2", "loss.mismatch_limit=1e-4")
+    groups = read_rollouts(tmp_path / "split").to_pylist()[::8]
+    assert any(a["dataset"] != b["dataset"] for a, b in zip(groups[::2], groups[1::2], strict=True))  # one pass
+    assert rows(tmp_path / "split")[1]["sampler_mismatch"] > 1e-4
+    plain.assert_close(gradient_average(tmp_path / "split", 2), gradient_average(tmp_path / "whole", 2))
 
 
 @pytest.mark.parametrize(
@@ -180,7 +200,11 @@ def test_paper_size_steps_lower_for_64_tpus_and_are_planned_to_fit():
     grpo, pretraining = load(GrpoConfig, "paper", ["learner.hosts=16"]), load(PretrainConfig, "paper")
     for step, *arguments in abstract_steps(grpo, pretraining, ModelConfig(), devices):
         exported = jax.export.export(step, platforms=["tpu"])(*arguments)
-        assert (exported.platforms, exported.nr_devices) == (("tpu",), 64)
+        # The weights and Adam's moments, as the lowered program holds them on one device.
+        outputs = zip(exported.out_avals, exported.out_shardings_jax(devices.devices), strict=True)
+        shares = [(each.size, np.prod(sharding.shard_shape(each.shape))) for each, sharding in outputs]
+        whole, on_one = np.sum(shares, axis=0)
+        assert whole > 3 * 2.5e9 and on_one < 1.05 * whole / 64
     for job in ("grpo", "pretrain"):
         assert 1 < here("plan", "paper", "--job", job)["learner_gib_per_device"] < V6E_GIB
     assert here("plan", "paper", "learner.remat=false", "--job", "pretrain")["learner_gib_per_device"] > V6E_GIB

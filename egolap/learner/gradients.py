@@ -34,9 +34,15 @@ def assemble(
     chunk_tokens: int,
     prompt_room: int = 1,
     merge: bool = True,
+    image_tokens: int = 0,
 ) -> Pass:
-    """`shares` is each group's part of the loss. A group with none only fills the shape, and its text is not run."""
-    features, images = loader.pad([group.features for group in groups], max(len(group.features) for group in groups))
+    """Pack groups into the arrays of one pass.
+
+    `shares` is each group's part of the loss. A group with none only fills the shape, and its text is not run.
+    Image features are padded to at least `image_tokens`. All hosts must pad alike, since the prompt comes after them.
+    """
+    image_tokens = max(image_tokens, *(len(group.features) for group in groups))
+    features, images = loader.pad([group.features for group in groups], image_tokens)
     prompt, live = loader.pad([group.prompt for group in groups], prompt_room)
     ids = np.stack([group.samples.tokens for group in groups])
     lengths = np.stack([group.samples.lengths for group in groups])

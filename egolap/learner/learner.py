@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Array, Float
 
 from egolap import files
 from egolap.checkpoints import manifest, store
@@ -13,7 +14,7 @@ from egolap.config.jobs import GrpoConfig
 from egolap.data import loader
 from egolap.errors import JobError
 from egolap.language.tokens import Codec
-from egolap.learner import gradients
+from egolap.learner import gradients, loss
 from egolap.model import tree, trunk, weights
 from egolap.model.layers import Weights, scope
 from egolap.rollouts import Batch, Seat, WeightUpdate
@@ -58,6 +59,7 @@ class Learner:
         self._encode = self._mesh.jit(functools.partial(trunk.encode_prefix, card.model.trunk))
         score = functools.partial(tree.score, card.model.trunk, temperature=config.sampling.temperature)
         self._score = self._mesh.jit(score, out_shardings=self._mesh.batch)
+        self._mismatch = self._mesh.jit(loss.sampler_mismatch, out_shardings=self._mesh.replicated)
 
     def held(self) -> list[WeightUpdate]:
         """Every version that a later step may sample from, oldest first. Only the first host answers."""
@@ -78,17 +80,32 @@ class Learner:
                 firsts = batch.groups[:: config.pass_size]
                 passes = [each._replace(encoded=group.encoded) for each, group in zip(passes, firsts, strict=True)]
             total, metrics = self._gradient(passes, fresh=index == 0 and (on_policy or config.loss.mismatch_cap > 0))
-            if index == 0 and on_policy and metrics["sampler_mismatch"] > config.loss.mismatch_limit:
-                raise JobError(
-                    f"step {step}: sampler and learner log-probs differ by {metrics['sampler_mismatch']:.3g} at equal "
-                    "weights, which is over loss.mismatch_limit; the update was not applied"
-                )
+            if index == 0:
+                self._check_sampler(step, passes, metrics["sampler_mismatch"])
             rows.append(metrics | self._optimizer.apply(total, steps_done))
             self._working = optimizer.cast(self._optimizer.weights, config.precision)
         self._remember(step)
         means = {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
         update = self._send(self._versions[-1], previous if deltas else None) if self._seat.rank == 0 else None
         return means | {"sampler_mismatch": rows[0]["sampler_mismatch"]}, update
+
+    def _check_sampler(self, step: int, passes: list[gradients.Pass], gap: float) -> None:
+        """Stop the job if the sampler's log-probs are not those of the weights that it was given.
+
+        `gap` is the mean difference from the learner's current weights, which comes free with the gradient. Staleness
+        may explain a large one, so then the passes are scored again with the weights that were sampled from.
+        """
+        limit, number = self._config.loss.mismatch_limit, self._config.sampled_version(step)
+        sampled = next(version for version in self._versions if version.number >= number)
+        if gap > limit and sampled is not self._versions[-1]:
+            stale, gap = self._mesh.place(sampled.tensors), 0.0
+            for each in passes:
+                gap += float(self._mismatch(self._logprobs(stale, each), each.tokens))
+        if gap > limit:
+            raise JobError(
+                f"step {step}: sampler and learner log-probs differ by {gap:.3g} at equal weights, "
+                "which is over loss.mismatch_limit; the update was not applied"
+            )
 
     def _gradient(self, passes: list[gradients.Pass], fresh: bool) -> tuple[Weights, dict[str, float]]:
         total, parts = self._optimizer.zeros(self._optimizer.weights), []
@@ -131,14 +148,18 @@ class Learner:
             chosen, shares = members[np.minimum(rows, len(members) - 1)], (rows < len(members)) / len(members)
             groups, config = [batch.groups[index] for index in chosen], self._config
             packing = self._marker, config.update.chunk_tokens, batch.prompt_room, config.sampling.merge
-            yield self._mesh.split(gradients.assemble(groups, batch.advantages[chosen], shares, *packing))
+            # Over every host's rows, since this host's may all have fewer cameras than another's.
+            image_tokens = max(len(batch.groups[index].features) for index in members[first : first + size])
+            local = gradients.assemble(groups, batch.advantages[chosen], shares, *packing, image_tokens)
+            yield self._mesh.split(local)
 
     def _rescored(self, each: gradients.Pass) -> gradients.Pass:
         """With the learner's own log-probs, before any update of this step, as the old ones."""
-        working = self._base | self._working
-        return each._replace(
-            tokens=each.tokens._replace(old=self._score(working, self._encode(working, each.inputs), each.tree))
-        )
+        return each._replace(tokens=each.tokens._replace(old=self._logprobs(self._working, each)))
+
+    def _logprobs(self, trained: Weights, each: gradients.Pass) -> Float[Array, "B G T"]:
+        whole = self._base | trained
+        return self._score(whole, self._encode(whole, each.inputs), each.tree)
 
 
 def _stale_versions(saved: dict, precision: str) -> list[sync.Version]:

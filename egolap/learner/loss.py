@@ -51,5 +51,10 @@ def grpo_loss(
     return means["loss"], means
 
 
+def sampler_mismatch(logprobs: PerToken, tokens: Tokens) -> Float[Array, ""]:
+    """The mean absolute difference between `logprobs` and the sampler's."""
+    return jnp.sum(tokens.shares * jnp.abs(logprobs - tokens.sampler))
+
+
 def _bounded(log_ratio: PerToken) -> PerToken:
     return jnp.clip(log_ratio, -MAX_LOG_RATIO, MAX_LOG_RATIO)
