@@ -32,6 +32,15 @@ MAX_SEQUENCES = 1024
 PREFILLS = 8  # of the longest prompts, in one forward pass
 
 
+def engine_dtype(config: GrpoConfig) -> str:
+    """The precision that vLLM runs in.
+
+    Adapters reach it merged into their kernels. bfloat16 would round most of their effect away, while the learner
+    applies them separately, so with adapters it is float32.
+    """
+    return "float32" if config.lora.rank else config.precision
+
+
 class Engine:
     """It has no weights until `load`."""
 
@@ -47,6 +56,7 @@ class Engine:
         if not current_platform.device_type:
             raise UserError("sampling.backend=vllm finds no GPU; use sampling.backend=jax")
         self._torch, self._vllm, self._sampling = torch, vllm, config.sampling
+        self._dtype = engine_dtype(config)
         self._marker = [token for token in marker if token != ECHO]
         longest = len(CAMERAS) * model.vision.patches + MAX_PROMPT_TOKENS + len(marker) + config.sampling.limit
         settings = paligemma.text_config(model.trunk) | {
@@ -64,7 +74,7 @@ class Engine:
         self._llm = vllm.LLM(
             self._folder.name,
             load_format="dummy",
-            dtype=config.precision,
+            dtype=self._dtype,
             skip_tokenizer_init=True,
             generation_config="vllm",
             enable_prompt_embeds=True,
@@ -123,7 +133,7 @@ class Engine:
 
     def _tensor(self, array: Any) -> Any:
         """By way of its bits, since torch does not know NumPy's bfloat16."""
-        array = np.array(array)
+        array = np.asarray(array).astype(self._dtype)
         return self._torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(self._torch, array.dtype.name))
 
     def _forget(self) -> None:

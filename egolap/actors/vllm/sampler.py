@@ -5,7 +5,7 @@ import os
 import numpy as np
 
 from egolap.actors.sampler import Sampler
-from egolap.actors.vllm.engine import Engine
+from egolap.actors.vllm.engine import Engine, engine_dtype
 from egolap.config.jobs import GrpoConfig
 from egolap.data import images, loader
 from egolap.data.loader import Stream
@@ -30,7 +30,9 @@ class VllmSampler(Sampler):
     def load(self, update: WeightUpdate) -> None:
         super().load(update)
         assert self._held is not None
-        self._engine.load(weights.merge_adapters(self._reference | self._held.tensors))
+        tensors, dtype = self._reference | self._held.tensors, engine_dtype(self._config)
+        on_host = {name: np.asarray(tensor).astype(dtype, copy=False) for name, tensor in tensors.items()}
+        self._engine.load(weights.merge_adapters(on_host))
 
     def _draw(self, work: Work, inputs: trunk.Inputs) -> tuple[decoding.Completions, dict[int, trunk.Encoded]]:
         streams = [loader.generator(self._config.seed, Stream.SAMPLING, work.step, i) for i in work.indices]
