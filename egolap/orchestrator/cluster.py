@@ -11,6 +11,7 @@ import site
 import socket
 import sys
 import tempfile
+import traceback
 import typing
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -19,12 +20,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from etils import epath
 
 from egolap import process, wire
 from egolap.config.jobs import ClusterConfig, RoleConfig
 from egolap.errors import JobError, UserError
 from egolap.orchestrator import janitor
-from egolap.orchestrator.workers import Holder, Site, Worker, WorkerLostError, collect
+from egolap.orchestrator.workers import Holder, RaisedError, Site, Worker, WorkerLostError, collect
 
 LOOPBACK = "127.0.0.1"
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
@@ -108,7 +110,7 @@ class RaySite(Site):
         self._environment = environment or {}
 
     def spawn(self, name: str, role: RoleConfig) -> Worker:
-        return RayWorker(name, role, self._environment)
+        return RayWorker(name, role, self._environment, self.logs)
 
     def share(self, record: Any) -> Any:
         import ray
@@ -138,10 +140,10 @@ class RaySite(Site):
 
 
 class RayWorker(Worker):
-    def __init__(self, name: str, role: RoleConfig, environment: dict[str, str]) -> None:
+    def __init__(self, name: str, role: RoleConfig, environment: dict[str, str], logs: epath.Path | None) -> None:
         import ray
 
-        super().__init__(name)
+        super().__init__(name, logs)
         self._needs = {"CPU": role.cpus, role.device.upper(): role.devices} if role.device != "cpu" else {}
         self._needs |= role.resources
         self._actor = _host_class().options(
@@ -177,13 +179,23 @@ class RayWorker(Worker):
             try:
                 future.set_result(decode(answer.result()))
             except Exception as error:
-                cause = getattr(error, "cause", None) or error
-                reason = f"{type(cause).__name__}: {cause}".splitlines()[0]
-                lost = WorkerLostError(f"{self.name} failed: {reason:.300}")
-                future.set_exception(cause if isinstance(cause, UserError | JobError) else lost)
+                future.set_exception(self._classify(error))
 
         reply.future().add_done_callback(finish)
         return future
+
+    def _classify(self, error: Exception) -> Exception:
+        """The error to raise in the driver. Only a `WorkerLostError` is retried."""
+        cause = getattr(error, "cause", None) or error
+        if isinstance(cause, UserError | JobError):
+            return cause
+        if isinstance(cause, RaisedError):
+            return self._explain(cause)
+        reason = f"{type(cause).__name__}: {cause}".splitlines()[0]
+        lost = isinstance(cause, self._ray.exceptions.RayError)  # a process, a node or an object is gone
+        if lost and not getattr(cause, "actor_init_failed", False):
+            return WorkerLostError(f"{self.name} failed: {reason:.300}")
+        return self._explain(RaisedError(reason, "".join(traceback.format_exception(error)), retry=lost))
 
 
 class Host(Holder):

@@ -5,6 +5,7 @@ import logging
 import statistics
 import threading
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -110,6 +111,9 @@ class Fleet:
             except WorkerLostError as error:
                 if self._closed:
                     return
+                if not self._site.remote:  # a thread cannot be ended, so it would keep its weights and its device
+                    self._fatal = JobError(f"{error}; check fleet.deadline_seconds, and run the same command to resume")
+                    return
                 self._last_up = time.monotonic() if slot.up else self._last_up
                 slot.up, slot.error = False, str(error)
                 slot.failures, slot.restarts = slot.failures + 1, slot.restarts + 1
@@ -121,14 +125,14 @@ class Fleet:
                 return
 
     def _serve(self, slot: Slot, worker: Worker) -> None:
-        held: int | None = None
+        held: uuid.UUID | None = None
         deadline = self._config.fleet.deadline_seconds
         while task := self._take(slot):
             result = None
             try:
-                if held != task.weights.number:
+                if held != task.weights.id:
                     worker.call(deadline, self._sampler.load, task.weights.message(held))
-                    held = task.weights.number
+                    held = task.weights.id
                 result = worker.call(deadline, task.method, task.work)
                 slot.failures = 0
             finally:

@@ -51,8 +51,8 @@ def spread(
                 if over.is_set():
                     return None
                 worker.kill()
-                if attempt == cluster.restarts:
-                    results.put((None, error))
+                if attempt == cluster.restarts or not site.remote:  # a thread that hangs keeps what it holds
+                    return results.put((None, error))
                 log.warning("%s; replacing it", error)
             except BaseException as error:
                 return results.put((None, error))

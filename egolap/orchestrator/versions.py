@@ -5,6 +5,7 @@ gets the whole, rebuilt here. So the learner's outgoing bytes do not depend on t
 """
 
 import functools
+import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -17,12 +18,15 @@ class Published:
     """One version. Rebuilding runs in the background, in the order of publication."""
 
     def __init__(self, site: Site, thread: ThreadPoolExecutor, update: WeightUpdate, previous: "Published | None"):
-        self.number, self._site, self._base = update.version, site, update.base
+        self.number, self._site = update.version, site
+        # A number does not identify weights: after a rollback it is used again, and a replay may not be bit-exact.
+        self.id = uuid.uuid4()
+        self._base = previous.id if previous and update.base is not None else None
         self._message = thread.submit(site.share, update)
         self._whole: Future[sync.Version] = thread.submit(_rebuild, update, previous._whole if previous else None)
 
-    def message(self, held: int | None) -> Any:
-        """What brings an actor from version `held` to this one."""
+    def message(self, held: uuid.UUID | None) -> Any:
+        """What brings an actor to this version from the one whose id is `held`."""
         return self._message.result() if self._base in (None, held) else self._whole_message
 
     @functools.cached_property

@@ -4,27 +4,44 @@ import abc
 import os
 import socket
 import threading
+import time
+import traceback
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from egolap import process
+import platformdirs
+from etils import epath
+
+from egolap import files, process
 from egolap.config.jobs import RoleConfig
-from egolap.errors import JobError
+from egolap.errors import JobError, UserError
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 LEAVE_SECONDS = 5
+LOGS = "logs"  # within a run folder
+# JAX's and torch's, by name, since a worker may import neither.
+DEVICE_ERRORS = {"JaxRuntimeError", "AcceleratorError", "OutOfMemoryError"}
 
 
 class WorkerLostError(JobError):
-    """A worker died or missed its deadline. Its work can be done again."""
+    """A worker died, missed its deadline or met a device error. Its work can be done again."""
+
+
+class RaisedError(Exception):
+    """An exception in a role's code, as text, which any process can unpickle."""
+
+    def __init__(self, reason: str, trace: str, retry: bool) -> None:
+        super().__init__(reason, trace, retry)
+        self.reason, self.trace, self.retry = reason, trace, retry
 
 
 class Worker(abc.ABC):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, logs: epath.Path | None = None) -> None:
         self.name, self.host, self.pid = name, socket.gethostname(), 0
+        self._logs = logs or files.path(platformdirs.user_log_path("egolap"))
 
     @abc.abstractmethod
     def submit(self, method: Callable[..., Any], *args: Any) -> Future[Any]:
@@ -50,6 +67,20 @@ class Worker(abc.ABC):
         self.locate(seconds)
         collect([self], [self.submit(role, *args)], seconds)
 
+    def _explain(self, raised: RaisedError) -> JobError:
+        """Write the traceback to a file, and make the one-line error that names the file."""
+        file = self._logs / f"{self.name.replace(' ', '-')}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}.log"
+        try:
+            self._logs.mkdir(parents=True, exist_ok=True)
+            file.write_text(raised.trace)
+            where = f"traceback in {file}"
+        except Exception as error:  # such as a full disk, which must not hide the first error
+            where = f"its traceback could not be saved: {error}"
+        kind = WorkerLostError if raised.retry else JobError
+        explained = kind(f"{self.name} failed: {raised.reason} ({where})")
+        explained.__cause__ = raised.__cause__ or raised
+        return explained
+
 
 def collect(workers: Sequence[Worker], calls: Sequence[Future[Any]], seconds: float) -> list[Any]:
     """Every call's result. The first failure ends the wait, since the others may be waiting for that worker."""
@@ -65,19 +96,35 @@ class Holder:
     """The worker's own end: one role object."""
 
     def invoke(self, method: Callable[..., Any], args: Sequence[Any]) -> Any:
-        if not isinstance(method, type):
-            return method(self._role, *args)
-        self._role: Any = method(*args)
-        return None
+        try:
+            if not isinstance(method, type):
+                return method(self._role, *args)
+            self._role: Any = method(*args)
+            return None
+        except Exception as error:
+            if isinstance(error, UserError) or (isinstance(error, JobError) and error.__cause__ is None):
+                raise  # its message says all
+            text = str(error) if isinstance(error, JobError) else f"{type(error).__name__}: {error}"
+            raise RaisedError(text.splitlines()[0], traceback.format_exc(), _is_transient(error)) from error
+
+
+def _is_transient(error: BaseException | None) -> bool:
+    """Whether a device or a peer caused the error, so that a new process may succeed."""
+    if error is None:
+        return False
+    lost_peer = "Gloo" in str(error)  # JAX reports a failed CPU collective as a ValueError
+    known = type(error).__name__ in DEVICE_ERRORS or isinstance(error, TimeoutError)
+    return known or lost_peer or _is_transient(error.__cause__)
 
 
 class Site:
     """Where workers run. This one is the calling process."""
 
     remote = False
+    logs: epath.Path | None = None  # where the tracebacks of workers go; by default, the user's log folder
 
     def spawn(self, name: str, role: RoleConfig) -> Worker:
-        return LocalWorker(name)
+        return LocalWorker(name, self.logs)
 
     def share(self, record: Any) -> Any:
         """A stand-in for `record` in calls to many workers, which sends it only once."""
@@ -85,8 +132,8 @@ class Site:
 
 
 class LocalWorker(Worker):
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, logs: epath.Path | None = None) -> None:
+        super().__init__(name, logs)
         self._holder: Holder | None = Holder()
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()  # one thread may kill while another submits
@@ -97,6 +144,8 @@ class LocalWorker(Worker):
         def run(holder: Holder) -> None:
             try:
                 future.set_result(holder.invoke(method, args))
+            except RaisedError as error:
+                future.set_exception(self._explain(error))
             except BaseException as error:
                 future.set_exception(error)
 
