@@ -18,7 +18,7 @@ from egolap.config.jobs import ClusterConfig, RoleConfig
 from egolap.evaluation import success
 from egolap.evaluation.driving import Driver, Unit
 from egolap.orchestrator import cluster, pool
-from egolap.orchestrator.workers import Site
+from egolap.orchestrator.workers import LOGS, Site
 from egolap.runs import trials
 from egolap.runs.folder import RunFolder
 from egolap.runs.trials import Trials
@@ -75,6 +75,7 @@ def measure(
     ]
     role = Driver, str(checkpoint.folder), SimConfig.model_validate(trials.settings_of(config))
     workers = max(1, config.workers * site.remote)
+    site.logs = home / LOGS
     with contextlib.closing(
         pool.spread(site, settings, workers, RoleConfig(device="cpu"), role, Driver.run, units)
     ) as done:

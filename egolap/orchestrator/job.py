@@ -17,7 +17,7 @@ from tqdm import tqdm
 from egolap.config.jobs import JobConfig
 from egolap.errors import JobError, StoppedError
 from egolap.orchestrator.opening import OpenRun
-from egolap.orchestrator.workers import Site, Worker, WorkerLostError, collect
+from egolap.orchestrator.workers import LOGS, Site, Worker, WorkerLostError, collect
 from egolap.rollouts import Seat
 from egolap.runs import status
 from egolap.runs.folder import Row
@@ -34,6 +34,7 @@ class Job(abc.ABC):
 
     def __init__(self, config: JobConfig, run: OpenRun, site: Site) -> None:
         self.config, self.run, self.site = config, run, site
+        site.logs = run.folder.path / LOGS
         self.learners: list[Worker] = []
         self._signal = 0
         self._listed: list[dict[str, Any]] = []
@@ -77,10 +78,10 @@ class Job(abc.ABC):
                         raise JobError(f"{error}; run the same command to resume") from error
                     log.warning("%s; going back to the newest checkpoint", error)
                 except OSError as error:
-                    reason = "no space left on the disk" if error.errno == errno.ENOSPC else error
-                    raise JobError(
-                        f"cannot write to {self.run.folder.path}: {reason}; checkpoints are whole"
-                    ) from error
+                    reason = f"{type(error).__name__}: {error}"
+                    if error.errno == errno.ENOSPC:
+                        reason = f"cannot write to {self.run.folder.path}: no space left on the disk"
+                    raise JobError(f"{reason}; checkpoints are whole, so run the same command to resume") from error
                 finally:
                     for worker in self.learners:
                         worker.kill()

@@ -1,0 +1,134 @@
+"""What a failure in a worker leaves behind, and which failures are tried again."""
+
+import contextlib
+import os
+import threading
+from pathlib import Path
+
+import gymnasium
+import jax
+import numpy as np
+import pytest
+from commands import egolap, here
+
+from egolap import files
+from egolap.actors.sampler import Sampler
+from egolap.checkpoints import manifest
+from egolap.config.jobs import GrpoConfig
+from egolap.errors import JobError
+from egolap.orchestrator.fleet import Fleet
+from egolap.orchestrator.versions import Versions
+from egolap.orchestrator.workers import Site
+from egolap.runs.folder import RunFolder
+from egolap.sim.tabletop import Tabletop
+from egolap.training import optimizer, sync
+
+
+def faulty_code(*_):
+    raise ValueError("shapes 3 and 4 differ")
+
+
+def only_traceback(run):
+    (file,) = run.glob("logs/*")
+    return file, file.read_text()
+
+
+@pytest.mark.parametrize(
+    ("role", "owner", "method"), [("learner 0", optimizer.Optimizer, "__init__"), ("actor 0", Sampler, "sample")]
+)
+def test_an_exception_in_a_role_is_named_and_its_traceback_kept(grpo, tmp_path, monkeypatch, role, owner, method):
+    monkeypatch.setattr(owner, method, faulty_code)
+    with pytest.raises(JobError, match=f"{role} failed: ValueError: shapes 3 and 4 differ") as raised:
+        here(*grpo, "--out", tmp_path, "fleet.actors=0")
+    file, trace = only_traceback(tmp_path)
+    assert str(file) in str(raised.value) and "in faulty_code" in trace
+
+
+@pytest.mark.slow
+def test_a_reward_function_that_raises_on_ray_is_not_retried(grpo, tmp_path):
+    messages = egolap(*grpo, "--out", tmp_path, "rewards.function=test_failures:faulty_code", status=1).stderr
+    file, trace = only_traceback(tmp_path)
+    assert "shapes 3 and 4 differ" in messages and str(file) in messages and "replacing it" not in messages
+    assert "in faulty_code" in trace
+
+
+class Failing(Tabletop):
+    """Its first process meets a device error, and every later one a fault in the code."""
+
+    def step(self, action):
+        attempts = Path(os.environ["ATTEMPTS"])
+        attempts.write_text(attempts.read_text() + "x")
+        if attempts.read_text() == "x":
+            raise jax.errors.JaxRuntimeError("UNAVAILABLE: the device has halted")
+        faulty_code()
+
+
+gymnasium.register("Failing-v0", lambda **options: Failing("pick-can", **options))
+
+
+@pytest.mark.slow
+def test_on_ray_a_device_error_is_retried_and_a_fault_in_the_code_is_not(sft, tmp_path):
+    model, attempts = tmp_path / "model", tmp_path / "attempts"
+    manifest.find(sft).copy(files.path(model), state=False)
+    attempts.touch()
+    job = ["eval", model, "--sim", "tasks=test_failures:Failing-v0", "episodes=1", "batch=1", "workers=1"]
+    messages = egolap(*job, env={"ATTEMPTS": str(attempts)}, status=1).stderr
+    assert attempts.read_text() == "xx" and messages.count("replacing it") == 1
+    assert "ValueError: shapes 3 and 4 differ" in messages.splitlines()[-1]
+    device, code = sorted(model.glob("logs/*"), key=os.path.getmtime)
+    assert "the device has halted" in device.read_text() and "in faulty_code" in code.read_text()
+
+
+def test_in_one_process_a_late_sampler_is_not_built_again(grpo, tmp_path, monkeypatch):
+    samplers, over = set(), threading.Event()
+
+    def late(self, work):
+        samplers.add(self)
+        over.wait(3)
+
+    monkeypatch.setattr(Sampler, "sample", late)
+    with pytest.raises(JobError, match=r"actor 0 gave no answer within 1 s.* fleet.deadline_seconds"):
+        here(*grpo, "--out", tmp_path, "fleet.actors=0", "fleet.deadline_seconds=1")
+    over.set()
+    assert len(samplers) == 1
+
+
+def test_a_broken_connection_is_not_called_a_failed_write(grpo, tmp_path, monkeypatch):
+    def disconnected(*_):
+        raise ConnectionResetError("the peer has gone")
+
+    monkeypatch.setattr(RunFolder, "rewind", disconnected)
+    with pytest.raises(JobError, match=r"^ConnectionResetError: the peer has gone"):
+        here(*grpo, "--out", tmp_path, "fleet.actors=0")
+
+
+class Mirror:
+    """An actor that answers with the weights that it holds."""
+
+    def __init__(self, config, start):
+        self.held = None
+
+    def load(self, update):
+        self.held = sync.decode(update, self.held)
+
+    def sample(self, work):
+        return [float(self.held.tensors["w"][0])]
+
+
+@pytest.mark.parametrize("first_asked", [1, 2])
+def test_after_a_rollback_an_idle_actor_drops_the_lost_weights(first_asked):
+    def published(*values):
+        versions, previous = Versions(Site(), staleness=2), None
+        for number, value in enumerate(values):
+            version = sync.Version(number, {"w": np.full(1000, value, np.float32)})
+            versions.publish(sync.encode(version, previous))
+            previous = version
+        return versions
+
+    with contextlib.closing(Fleet(Site(), GrpoConfig(), Mirror, "")) as fleet:
+
+        def ask(weights):
+            return fleet.gather(fleet.submit(Mirror.sample, [None], weights, first=False), lambda: None)
+
+        assert ask(published(0, 10).at_least(1)) == [10]
+        assert ask(published(0, 11, 12).at_least(first_asked)) == [10 + first_asked]
