@@ -1,10 +1,12 @@
 """One job at a time in a run folder."""
 
 import contextlib
+import fcntl
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import filelock
 from etils import epath
@@ -28,11 +30,13 @@ def is_held(run: epath.Path) -> bool:
     if not files.is_local(run):
         return time.time() - (run / LOCK).stat().mtime < BEAT_SECONDS * SILENT_BEATS
     try:
-        with filelock.FileLock(run / LOCK, timeout=0):
-            return False
-    except filelock.Timeout:
+        # filelock opens its file for writing, which a read-only mount refuses. A shared lock needs only reading.
+        with Path(run / LOCK).open("rb") as stream:
+            fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return False
+    except BlockingIOError:
         return True
-    except PermissionError:  # someone else's run
+    except OSError:  # someone else's run, or a file system without locks
         return False
 
 
@@ -65,7 +69,7 @@ def lease(run: epath.Path) -> Iterator[Callable[[], None]]:
 
     def beat() -> None:
         while not stop.wait(BEAT_SECONDS):
-            with contextlib.suppress(OSError, JobError):  # the job meets either at its next check
+            with contextlib.suppress(Exception):  # gcsfs raises plain ones. A lasting error meets the job's own check.
                 check()
                 file.write_text(f"{owner} {time.time()}")
 
