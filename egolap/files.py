@@ -18,7 +18,13 @@ PARTIAL = ".partial"
 
 def path(location: PathLike) -> epath.Path:
     """An absolute local path, or a `gs://` one."""
-    return epath.Path(Path(location).expanduser().absolute() if is_local(location) else location)
+    if is_local(location):
+        return epath.Path(Path(location).expanduser().absolute())
+    import fsspec.config  # slow to import, and local paths do not need it
+
+    # By default gcsfs keeps a folder's listing for ever, and so never sees what another process has saved since.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    return epath.Path(location)
 
 
 def is_local(location: PathLike) -> bool:

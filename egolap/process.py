@@ -25,6 +25,7 @@ def environment() -> dict[str, str]:
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
         "XLA_FLAGS": "--xla_gpu_deterministic_ops=true",  # atomic adds would break exact resume
         "HF_HUB_DISABLE_TELEMETRY": "1",
+        "GCSFS_NO_TELEMETRY": "1",
         "WANDB_ERROR_REPORTING": "false",
         "TOKENIZERS_PARALLELISM": "false",
         # XLA's CPU back end allocates its scratch memory anew for each call. By default glibc hands that back to the
