@@ -1,0 +1,108 @@
+"""Runs on `gs://`, with the real gcsfs and TensorStore against a storage emulator on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.parse
+import urllib.request
+
+import pytest
+from commands import TESTS, egolap, finish, launch, outcome, wait_for
+
+pytestmark = pytest.mark.slow
+
+
+class Bucket:
+    """Reads the emulator's objects over plain HTTP, so that no client's cache is in the way."""
+
+    def __init__(self, url, scratch):
+        self.url = url
+        self.environment = {
+            "STORAGE_EMULATOR_HOST": url,
+            "TENSORSTORE_GCS_HTTP_URL": url,
+            # The rest keeps each client from looking for credentials, or for a bucket's type, anywhere else.
+            "FSSPEC_GCS": json.dumps({"token": "anon"}),
+            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+            "GCSFS_NO_TELEMETRY": "1",
+            "NO_GCE_CHECK": "true",
+            "GOOGLE_AUTH_TOKEN_FOR_TESTING": "test",
+            "GOOGLE_APPLICATION_CREDENTIALS": str(scratch / "no-credentials.json"),
+            "TENSORSTORE_GCS_BACKEND": "gcs",
+        }
+
+    def names(self, prefix):
+        with urllib.request.urlopen(f"{self.url}/storage/v1/b/bucket/o?prefix={prefix}") as reply:
+            return [item["name"] for item in json.load(reply)["items"]]
+
+    def read(self, name):
+        address = f"{self.url}/storage/v1/b/bucket/o/{urllib.parse.quote(name, safe='')}?alt=media"
+        with urllib.request.urlopen(address) as reply:
+            return reply.read()
+
+    def saved_steps(self, run):
+        manifests = [name for name in self.names(f"{run}/checkpoints/") if name.endswith("/checkpoint.json")]
+        return sorted(int(name.split("/")[-2].removeprefix("step-")) for name in manifests)
+
+    def download(self, run, folder):
+        for name in self.names(f"{run}/"):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(self.read(name))
+        return folder / run
+
+
+@pytest.fixture
+def bucket(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def listening():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    command = [sys.executable, TESTS / "storage_emulator.py", str(port)]
+    with (tmp_path / "emulator.log").open("w") as log:
+        options = {"cwd": tmp_path, "stdout": log, "stderr": log}
+        with subprocess.Popen(command, **options) as emulator:
+            try:
+                wait_for(listening, emulator)
+                yield Bucket(f"http://127.0.0.1:{port}", tmp_path)
+            finally:
+                emulator.kill()
+
+
+def waits_at_step_six(group):
+    """Costs nothing. In a job that resumed after step 1, it holds step 6 back while a file exists."""
+    waits_at_step_six.groups = getattr(waits_at_step_six, "groups", 0) + 1
+    while waits_at_step_six.groups > 4 * 4 and os.access(os.environ.get("GATE", ""), os.F_OK):
+        time.sleep(0.05)
+    return [0.0] * len(group.texts)
+
+
+def test_a_resumed_run_loses_its_learner_and_goes_on_from_the_newest_checkpoint(grpo, unbroken, bucket, tmp_path):
+    job = [*grpo, "--out", "gs://bucket/rl", "fleet.staleness=1", "checkpoint.every=1", "checkpoint.keep=2"]
+    job += ["rewards.function=test_bucket:waits_at_step_six"]
+    egolap(*job, "steps=1", "fleet.actors=0", env=bucket.environment)
+
+    gate = tmp_path / "gate"
+    gate.touch()
+    driver = launch(*job, "fleet.actors=1", env=bucket.environment | {"GATE": str(gate)})
+    try:
+        # By now the only checkpoint that the driver has ever listed is pruned.
+        wait_for(lambda: time.sleep(0.2) or bucket.saved_steps("rl") == [4, 5], driver)
+        processes = json.loads(bucket.read("rl/processes.json"))
+        os.kill(next(each["pid"] for each in processes if each["role"] == "learner 0"), signal.SIGKILL)
+        gate.unlink()
+        messages = finish(driver).stderr
+    finally:
+        driver.kill()
+
+    assert "learner 0 failed" in messages and "resuming gs://bucket/rl after step 5 of 6" in messages
+    assert bucket.saved_steps("rl") == [5, 6]
+    expected = outcome(unbroken(1))
+    assert outcome(bucket.download("rl", tmp_path)) == expected
+    status = json.loads(egolap("status", "gs://bucket/rl", "--json", env=bucket.environment).stdout)
+    assert (status["state"], status["weights_digest"]) == ("finished", expected[0])
