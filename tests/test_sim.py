@@ -1,5 +1,6 @@
 """The suite, its demonstrators, and closed-loop evaluation."""
 
+import dataclasses
 import functools
 
 import av
@@ -22,6 +23,8 @@ from egolap.errors import UserError
 from egolap.evaluation import success
 from egolap.language import grammar
 from egolap.language.tokens import Codec, fit_tokenizer
+from egolap.orchestrator import closed_loop
+from egolap.policy import Policy
 from egolap.runs import trials
 from egolap.runs.folder import RunFolder
 from egolap.sim import demonstrations, demonstrator
@@ -87,11 +90,15 @@ def test_the_gymnasium_api_and_what_the_cameras_see():
     ]
     world = gymnasium.make("egolap.sim.tabletop:pick-by-colour-v0", render_mode="rgb_array").unwrapped
     check_env(world)
+    on_the_left = []
     for seed in range(6):
         seen = world.reset(seed=seed)[0]
         channel, view = list(COLOURS).index(seen["instruction"].split()[-2]), world.render().astype(int)
         columns = np.nonzero(view[..., channel] > 2 * np.delete(view, channel, -1).max(-1))[1]
-        assert not len(columns) or (columns.mean() < len(view) / 2) == (world.things[0, 1] > 0)  # left is left
+        if len(columns):  # the arm may hide the block
+            on_the_left.append(columns.mean() < len(view) / 2)
+            assert on_the_left[-1] == (world.things[0, 1] > 0)
+    assert len(on_the_left) >= 4 and set(on_the_left) == {False, True}
     twin = Tabletop("pick-by-colour")  # in which the demonstrator is after the second block
     twin.reset(seed=5)
     twin._data.qpos[12:26], twin.sides = np.roll(twin._data.qpos[12:26], 7), twin.sides[1:]
@@ -194,9 +201,29 @@ def test_eval_on_ray_pairs_two_checkpoints_and_films_them(sft, unbroken, tmp_pat
         assert len(list(video.decode(video=0))) == 8
     assert here(*job, "workers=0")["success"] == on_ray.success
     assert trials.read(on_ray.folder).episodes == on_ray.episodes
-    assert here(*job, "workers=0", "control=language", "tasks=pick-ball", "episodes=1")["control"] == "language"
     with pytest.raises(UserError, match="no task 'pick-bal'"):
         here(*job, "tasks=pick-bal")
+
+
+def test_language_control_moves_the_arm_as_the_words_say(sft, tmp_path, monkeypatch):
+    answer, step, heights = Policy.answer, Tabletop.step, []
+
+    def always_up(self, *arguments):
+        words = "move up 5 cm, open gripper"
+        return [dataclasses.replace(each, language_action=words) for each in answer(self, *arguments)]
+
+    def recorded(self, action):
+        heights.append(action[2])
+        return step(self, action)
+
+    manifest.find(sft).copy(files.path(tmp_path / "model"), state=False)
+    start = Tabletop("pick-ball").reset(seed=closed_loop.FIRST_SEEDS["eval"])[0]["state"][2]
+    rate = Tabletop.metadata["render_fps"]
+    monkeypatch.setattr(Policy, "answer", always_up)
+    monkeypatch.setattr(Tabletop, "step", recorded)
+    brief = ["tasks=pick-ball", "episodes=1", "batch=4", f"max_steps={rate}", "workers=0"]
+    here("eval", tmp_path / "model", "--sim", "control=language", *brief)
+    np.testing.assert_allclose(heights, start + 0.05 * np.arange(1, rate + 1) / rate, atol=1e-4)
 
 
 def test_grpo_keeps_its_best_checkpoint_and_trains_as_before(grpo, unbroken, tmp_path):
