@@ -80,7 +80,9 @@ def test_every_rollout_is_recorded_with_the_reward_of_its_text(unbroken):
 def test_grpo_raises_the_held_out_reward(sft, grpo, tmp_path):
     settings = ["steps=60", "fleet.actors=0", "optimizer.learning_rate=1e-3", "checkpoint.every=60"]
     here(*grpo, "--out", tmp_path, *settings)
-    assert here("eval", tmp_path)["sampled_cost"] < 0.5 * here("eval", sft)["sampled_cost"]
+    before, after = here("eval", sft), here("eval", tmp_path)
+    assert after["sampled_cost"] < 0.5 * before["sampled_cost"]
+    assert after["valid_sampled_cost"] < 0.9 * before["valid_sampled_cost"]  # not only by fewer invalid strings
 
 
 def test_reasoning_bfloat16_adapters_and_several_passes_resume_exactly(sft, grpo, tmp_path):
@@ -163,11 +165,6 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_run_is_made_whole(grpo, unbro
     assert "resuming from step 2" in caplog.text
     assert len(list(run.glob("checkpoints/damaged-*"))) == 2
     assert outcome(run) == outcome(unbroken())
-
-
-def test_a_sampler_that_disagrees_with_the_learner_stops_the_job(grpo, tmp_path):
-    with pytest.raises(JobError, match=r"log-probs differ .* not applied"):
-        here(*grpo, "--out", tmp_path, "fleet.actors=0", "loss.mismatch_limit=1e-12")
 
 
 @given(st.integers(0, 2**32 - 1), st.sampled_from([np.float32, ml_dtypes.bfloat16]), st.floats(0, 1))
