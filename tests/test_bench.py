@@ -12,10 +12,12 @@ def test_needed_flops_of_bench_small():
 
 
 def test_bench_small_is_the_stated_workload():
-    result = here("bench", "bench-small", "--observations", 2, "--updates", 1, "sampling.group_size=4")
+    result = here("bench", "bench-small", "--observations", 1, "--updates", 1, "sampling.group_size=4")
     assert (result["prompt_tokens"], result["completion_tokens"], result["distinct_completions"]) == (62, 48, 4)
     phases = sum(result[f"{phase}_seconds"] for phase in ("wait", "reward", "learn"))
-    assert phases <= result["seconds_per_update"] == pytest.approx(2 * result["seconds_per_observation"])
+    assert 0.5 * result["seconds_per_update"] < phases <= result["seconds_per_update"]
+    needed = sum(plan.grpo_flops(SMALL, plan.Shape(3, 62, 4 * 48)).values())
+    assert result["gflops"] * result["seconds_per_observation"] == pytest.approx(needed / 1e9)
 
 
 @pytest.mark.long

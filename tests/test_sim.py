@@ -1,6 +1,5 @@
 """The suite, its demonstrators, and closed-loop evaluation."""
 
-import dataclasses
 import functools
 
 import av
@@ -209,8 +208,8 @@ def test_language_control_moves_the_arm_as_the_words_say(sft, tmp_path, monkeypa
     answer, step, heights = Policy.answer, Tabletop.step, []
 
     def always_up(self, *arguments):
-        words = "move up 5 cm, open gripper"
-        return [dataclasses.replace(each, language_action=words) for each in answer(self, *arguments)]
+        words = "Left arm: move up 5 cm, open gripper. Right arm: open gripper"
+        return [each._replace(language_action=words) for each in answer(self, *arguments)]
 
     def recorded(self, action):
         heights.append(action[2])
