@@ -97,7 +97,7 @@ def test_a_broken_connection_is_not_called_a_failed_write(grpo, tmp_path, monkey
     def disconnected(*_):
         raise ConnectionResetError("the peer has gone")
 
-    monkeypatch.setattr(RunFolder, "rewind", disconnected)
+    monkeypatch.setattr(RunFolder, "append", disconnected)
     with pytest.raises(JobError, match=r"^ConnectionResetError: the peer has gone"):
         here(*grpo, "--out", tmp_path, "fleet.actors=0")
 
