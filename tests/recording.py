@@ -49,9 +49,26 @@ def write_recording(root, episodes=4):
     return ["data", "prepare", root, "--spec", root / "spec.toml", "--urdf", root / "lift.urdf"]
 
 
-def write_video(file, frames):
+def write_video(file, frames, fps=FPS, step=10):
     with av.open(file, "w") as video:
-        stream = video.add_stream("mpeg4", FPS, width=64, height=32)
+        stream = video.add_stream("mpeg4", fps, width=64, height=32)
         for t in range(frames):
-            video.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 64, 3), 10 * t, np.uint8))))
+            video.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 64, 3), min(255, step * t), np.uint8))))
         video.mux(stream.encode())
+
+
+def strew_litter(root):
+    """What macOS, Windows and a Synology drive leave in every folder, and beside every file."""
+    for path in [root, *root.rglob("*")]:
+        if path.is_dir():
+            names = [".DS_Store", "Thumbs.db", "desktop.ini"]
+        else:
+            names = [
+                f"../._{path.name}",
+                f"../__MACOSX/{path.name}",
+                f"../@eaDir/{path.name}/x",
+                f"../.Trash/{path.name}",
+            ]
+        for file in ((path / name).resolve() for name in names):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(b"\0\5\26\7 Mac OS X")

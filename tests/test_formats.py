@@ -14,7 +14,7 @@ import zarr
 from commands import TESTS, egolap, here
 from google.protobuf import descriptor_pb2, message_factory
 from mcap_protobuf.writer import Writer
-from recording import URDF, write_recording
+from recording import URDF, strew_litter, write_recording
 from scipy.spatial.transform import Rotation
 from zarr.core.dtype import VariableLengthBytes
 
@@ -94,8 +94,36 @@ def test_lerobot_v3_with_several_episodes_in_a_file(lerobot, file, fault):
 def test_lerobot_with_an_episode_deleted_from_the_listing(lerobot):
     root, prepare = lerobot
     edit(root / LISTING, lambda table: table[table.episode_index != 1])
+    with pytest.raises(UserError, match=r"lists 4 episodes, but data/ has rows for 1 more.*--partial"):
+        prepare()
+    info = json.loads((root / "meta/info.json").read_text())
+    (root / "meta/info.json").write_text(json.dumps(info | {"total_episodes": 4}))  # so it was meant
     assert_as_made(found := prepare(), 4)
     assert "1 episode(s) have rows" in found.info.notes[0]
+
+
+def test_lerobot_v3_beside_litter_and_a_copied_file(lerobot):
+    root, prepare = lerobot
+    shutil.copy(root / ROWS, copy := root / ROWS.replace("file-000", "file-000 copy"))
+    edit(copy, state_times(2))
+    strew_litter(root)
+    assert_as_made(prepare(), 5)
+
+
+@pytest.mark.parametrize("unfinished", [ROWS, LISTING])
+def test_lerobot_v3_with_an_unfinished_file(lerobot, unfinished):
+    """Episodes 3 and 4 are in second files, one of which has no footer."""
+    root, prepare = lerobot
+    edit(root / LISTING, lambda table: table.assign(**{"data/file_index": table.episode_index // 3}))
+    for name in (ROWS, LISTING):
+        table = pd.read_parquet(root / name)
+        table[table.episode_index < 3].to_parquet(root / name)
+        table[table.episode_index >= 3].to_parquet(second := root / name.replace("file-000", "file-001"))
+        second.write_bytes(second.read_bytes()[: -20 if name == unfinished else None])
+    with pytest.raises(UserError, match=r"file-001.parquet is damaged.*--partial"):
+        prepare()
+    assert_as_made(found := prepare("--partial"), 3)
+    assert "file-001.parquet is damaged" in found.info.notes[0]
 
 
 def test_lerobot_with_embedded_images_by_hub_name(tmp_path):
@@ -135,6 +163,12 @@ def state_times(scale):
             lambda t: t.assign(**{"videos/observation.images.wrist/file_index": 0}),
             [],
             "episode 0: .* its timestamps do not fit",
+        ),
+        (
+            ROWS,
+            lambda table: table.assign(task_index=1 - table.task_index),
+            [],
+            "episode 0: its rows have the task 'lower it', but meta/episodes says 'опусти'",
         ),
         (ROWS, state_times(1), ["cameras.base=top"], r"no camera top \(it has observation.images.front"),
     ],
@@ -185,7 +219,8 @@ def test_every_rotation_form_and_euler_angles_at_any_pitch():
 
 
 @pytest.mark.filterwarnings("ignore::zarr.errors.UnstableSpecificationWarning")
-def test_egoverse_hands_under_a_turning_head(tmp_path):
+@pytest.mark.parametrize("store", ["abc123.zarr", "2026-01-02-03-04-05"])  # as in the bucket, and as downloaded
+def test_egoverse_hands_under_a_turning_head(tmp_path, store):
     """In a z-up world the head starts out looking along +y, and turns left at 90°/s. The left hand is still.
 
     The right moves along +y at 12 cm/s and pinches at frame 25. It blinks out at 5, and the left is lost from 70.
@@ -201,7 +236,7 @@ def test_egoverse_hands_under_a_turning_head(tmp_path):
         hand += [0.2 * right, 0.3, 1.2] + np.outer(t, [0, 0.004 * (right > 0), 0])[:, None]
         hand[slice(5, 8) if right > 0 else slice(70, None)] = 1e9
         arrays[f"{side}.obs_keypoints"] = hand.reshape(128, 63)
-    group = zarr.open_group(tmp_path / "source/abc123.zarr", mode="w")
+    group = zarr.open_group(tmp_path / "source" / store, mode="w")
     group.attrs.update(embodiment="human_bimanual", total_frames=count, fps=30, task_description="fold")
     for name, values in arrays.items():
         group.create_array(name, data=values * (t < count)[:, None], chunks=(32, values.shape[1]), shards=values.shape)
@@ -213,7 +248,9 @@ def test_egoverse_hands_under_a_turning_head(tmp_path):
             values, object
         )
 
-    found = here("data", "prepare", tmp_path / "source", "--spec", "egoverse", "--out", tmp_path / "set")
+    strew_litter(tmp_path / "source")
+    command = ["data", "prepare", tmp_path / "source", "--spec", "egoverse", "--out"]
+    found = here(*command, tmp_path / "set")
     assert (found["category"], found["frames"], found["frames_with_hands_missing"]) == ("human", count, 30)
     window = Dataset(tmp_path / "set").train.window
     assert words(window(0, 0)) == "Left arm: open gripper. Right arm: move forward 12 cm, close gripper"
@@ -223,6 +260,18 @@ def test_egoverse_hands_under_a_turning_head(tmp_path):
     np.testing.assert_allclose(window(0, 0).state, [0.345, 0.2, -0.3, *flat, 0.345, -0.2, -0.3, *flat], atol=1e-5)
     assert [window(0, frame).instruction for frame in (9, 10, 30)] == ["fold", "捏住", "fold"]
     assert (window(0, 40).frame, round(grey(window(0, 70).images[0]))) == (70, 120)
+
+    group.create_array("contact", data=1.0 * (t >= 80))
+    here(*command, tmp_path / "measured", "hands.1.gripper={column='contact',open=0,closed=1}")
+    assert [Dataset(tmp_path / "measured").train.window(0, frame).grippers[1] for frame in (79, 80)] == [True, False]
+
+    group.attrs.update(embodiment="ARIA_BIMANUAL")
+    with pytest.raises(UserError, match=r"no left\.obs_aria_keypoints, so its keypoints are in Aria's order"):
+        here(*command, tmp_path / "aria")
+    for side in ("left", "right"):
+        group.create_array(f"{side}.obs_aria_keypoints", data=np.zeros((128, 63)))
+    group.create_array("obs_rgb_timestamps_ns", data=17 * 10**17 + (t + 3 * (t > 10)) * 10**9 // 30)
+    assert here(*command, tmp_path / "aria")["frames_dropped_by_the_recorder"] == 3
 
 
 def protobuf(name, **fields):
@@ -236,7 +285,10 @@ def protobuf(name, **fields):
 
 @pytest.mark.parametrize("codec", ["h264", "h265"])
 def test_abc_mcap_with_a_clock_for_each_topic(tmp_path, codec):
-    """Two lifts sink 10 and 5 cm/s. Cameras run at 20 Hz, with brightness rising 60 a second; joints at 200 Hz."""
+    """Two lifts sink 10 and 5 cm/s. Cameras run at 20 Hz, with brightness rising 60 a second; joints at 200 Hz.
+
+    The joints' messages from 1.4 to 1.6 s are lost.
+    """
     state, text = protobuf("State", position="DOUBLE", pose="DOUBLE"), protobuf("Text", data="STRING")
     picture, start = protobuf("Video", data="BYTES", format="STRING"), 1_743_701_335 * 10**9
     encoder = av.CodecContext.create("libx264" if codec == "h264" else "libx265", "w")
@@ -253,10 +305,12 @@ def test_abc_mcap_with_a_clock_for_each_topic(tmp_path, codec):
         for seconds in np.arange(0.5, 3.5, 0.005):
             for side, speed in {"left": 0.1, "right": 0.05}.items():
                 when = start + round(seconds * 1e9)
-                log.write_message(f"/{side}-arm-state", state(position=[0, speed * seconds]), when)
+                if not 1.402 < seconds < 1.598:
+                    log.write_message(f"/{side}-arm-state", state(position=[0, speed * seconds]), when)
                 log.write_message(f"/{side}-ee-action", state(position=[seconds < 2]), when)
     (tmp_path / "lift.urdf").write_text(URDF.replace('"hand"', '"grasp_site"'))
-    here(
+    strew_litter(tmp_path / "data")
+    found = here(
         "data",
         "prepare",
         tmp_path / "data",
@@ -269,8 +323,10 @@ def test_abc_mcap_with_a_clock_for_each_topic(tmp_path, codec):
     )
     window = Dataset(tmp_path / "set").train.window
     assert words(window(0, 0)) == "Left arm: move down 10 cm, open gripper. Right arm: move down 5 cm, open gripper"
-    assert words(window(0, 31)).count("close gripper") == 2 and window(0, 31).instruction == "lower both"
-    np.testing.assert_allclose(list(map(grey, window(0, 31).images)), [120] * 3, atol=4)
+    assert found["frames_dropped_by_the_recorder"] == 6
+    later = window(0, 36 - 6)  # at 1.7 s
+    assert words(later).count("close gripper") == 2 and later.instruction == "lower both"
+    np.testing.assert_allclose(list(map(grey, later.images)), [130] * 3, atol=4)
 
 
 def test_a_mixture_fills_batches_by_share_whatever_the_sizes(lerobot, sft, tmp_path):

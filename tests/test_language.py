@@ -77,6 +77,10 @@ def test_parser_forgives_case_space_order_and_a_period():
     assert grammar.parse(text, [None, None]) == [[0] * 7, [-0.5, 0, 0, 0, 0, 0, 1]]
 
 
+def test_backward_is_back_for_a_tilt_too():
+    assert grammar.parse("tilt backward 5 degrees, open gripper", [None]) == [[0, 0, 0, 0, 5, 0, 1]]
+
+
 def test_motion_in_a_turned_frame():
     quarter = np.array([[0.0, -1, 0], [1, 0, 0], [0, 0, 1]])  # faces world +y
     roll = np.array([[1.0, 0, 0], [0, 0, -1], [0, 1, 0]])

@@ -1,7 +1,9 @@
 """Real recordings, by other people."""
 
 import collections
+import dataclasses
 import json
+import shutil
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -9,6 +11,7 @@ import pytest
 import scipy.ndimage
 import simplejpeg
 from commands import here, rows
+from recording import strew_litter
 from scipy.spatial.transform import Rotation
 
 from egolap.config.jobs import RewardConfig
@@ -46,11 +49,26 @@ def test_standing_still_has_its_known_cost_on_real_recordings(recordings):
     source, reader = open_source(recordings / "cr5_banana"), Interpreter(spec, recordings / CR5)
     targets, still = [], []
     for episode in (reader.episode(index, source.read(index)) for index in source.indices[::10]):
-        for chunk, now in zip(windows.chunks(episode, spec.frame)[:-10], episode.grippers, strict=False):
+        by_count = dataclasses.replace(episode, times_s=None)  # as the known cost was computed
+        for chunk, now in zip(windows.chunks(by_count, spec.frame)[:-10], episode.grippers, strict=False):
             targets += grammar.parse(grammar.write(windows.net_motion(chunk), [None], Conventions()), [None])
             still.append([0] * 6 + [now[0] >= 0.5])
     cost = cost_terms(np.array(still, float), np.array(targets), RewardConfig()).sum(1).mean()
     assert cost == pytest.approx(52.1, abs=0.05)
+
+
+def test_the_cr5s_speed_does_not_jump_where_its_recorder_dropped_a_frame(recordings):
+    source, reader = open_source(recordings / "cr5_banana"), Interpreter(load_spec("cr5"), recordings / CR5)
+    by_count, by_time = [], []
+    for episode in (reader.episode(index, source.read(index)) for index in source.indices):
+        steps_m = np.linalg.norm(np.diff(episode.positions_m[:, 0], axis=0), axis=1)
+        for t in np.flatnonzero(np.diff(episode.ticks)[1:] > 1.5) + 1:
+            if steps_m[t - 1] > 0.01:
+                first_rows = windows.chunks(episode, "base", slice(t - 1, t + 1))[:, 0, :3]
+                by_time.append(np.linalg.norm(first_rows[1]) / np.linalg.norm(first_rows[0]))
+                by_count.append(steps_m[t] / steps_m[t - 1])
+    assert len(by_time) > 30 and np.median(by_count) > 1.5
+    assert np.median(by_time) == pytest.approx(1, abs=0.1)
 
 
 def test_kinematics_match_abcs_recorded_positions(recordings):
@@ -95,6 +113,49 @@ def test_egodex_hands_project_onto_the_image_where_the_words_say(recordings):
     assert episode.instructions[0].startswith("Remove the lid")
     palm = windows.states(episode)[:, 10:13]
     assert np.linalg.norm(palm - seen[:, [2, 0, 1]] * [1, -1, -1], axis=1).max() < 0.05  # from the wrist
+
+
+# Model-labelled, from pictures of every fourth or fifth frame: when the left and the right hand hold something.
+HOLDS = {
+    "egodex/add_remove_lid/0": ([(28, 74)], [(28, 90)]),
+    "egodex/assemble_disassemble_furniture_bench_stool/14": ([(24, 84)], [(28, 81)]),
+    "egodex_more/basic_pick_and_place/0": ([], [(43, 79)]),
+    "egodex_more/basic_pick_and_place/1": ([], [(62, 132)]),
+    "egodex_more/insert_remove/2": ([(20, 121)], [(22, 118)]),
+    "egodex_more/insert_remove/3": ([(36, 191)], [(30, 72), (104, 122), (145, 189)]),
+    "egodex_more/open_close/1": ([(25, 83)], [(25, 57), (77, 102), (118, 153)]),
+    "egodex_more/open_close/3": ([(118, 174)], [(14, 23), (112, 172)]),
+}
+
+
+def test_egodex_grasps_agree_with_the_pictures(recordings):
+    def changes(held):
+        return [(t, held[t]) for t in np.flatnonzero(np.diff(held)) + 1]
+
+    agreed, frames = [], []
+    for name, hands in HOLDS.items():
+        episode = Interpreter(load_spec("egodex"), None).episode(0, open_source(recordings / f"{name}.hdf5").read(0))
+        for held, holds in zip(episode.grippers.T < 0.5, hands, strict=True):
+            seen = np.array([any(start <= t < end for start, end in holds) for t in range(len(held))])
+            agreed += [any(abs(t - u) <= 10 and now == then for u, then in changes(seen)) for t, now in changes(held)]
+            frames += list(held == seen)
+    print(f"{sum(agreed)} of {len(agreed)} changes and {np.mean(frames):.0%} of {len(frames)} frames agree")
+    assert sum(agreed) >= 23 and np.mean(agreed) > 0.65 and np.mean(frames) > 0.8
+
+
+@pytest.mark.parametrize("name", ["egodex", "bridge_rlds"])
+def test_litter_is_not_taken_for_recordings(recordings, tmp_path, name):
+    strew_litter(shutil.copytree(recordings / name, tmp_path / name))
+    clean, littered = open_source(recordings / name), open_source(tmp_path / name)
+    assert [littered.read(i).frames for i in littered.indices] == [clean.read(i).frames for i in clean.indices]
+
+
+def test_a_lens_that_the_recording_contradicts_is_refused(recordings):
+    recording = open_source(recordings / "egodex").read(0)
+    halved = ["lens.size=[960,540]", "lens.focal=[368.3,368.3]", "lens.centre=[480,270]"]
+    assert Interpreter(load_spec("egodex", halved), None).episode(0, recording).lens.size == (960, 540)
+    with pytest.raises(UserError, match=r"focal length \[736.6.*the spec has \[900"):
+        Interpreter(load_spec("egodex", ["lens.focal=[900,900]"]), None).episode(0, recording)
 
 
 def test_incomplete_downloads_say_what_is_missing_and_offer_the_rest(recordings, tmp_path):

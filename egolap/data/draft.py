@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from egolap.data import interpret
+from egolap.data import forms, interpret
 from egolap.data.sources.source import Recording
 from egolap.data.spec import ROTATION_SIZES
 from egolap.errors import UserError
@@ -24,6 +24,7 @@ class Column(NamedTuple):
     name: str
     values: np.ndarray  # the rows of several episodes
     starts: np.ndarray  # each one's first row
+    lengths: list[int]  # and its count of rows
     labels: list[str]  # the column's name, then each value's if it has one
 
 
@@ -49,7 +50,8 @@ def read_columns(recordings: Sequence[Recording]) -> list[Column]:
             continue
         names = recordings[0].names.get(name, ())
         labels = [f"{name} {label}" for label in (names if len(names) == values.shape[1] else [""] * values.shape[1])]
-        found += [Column(name, values, np.stack([part[0] for part in parts]), labels)] if values.size else []
+        if values.size:
+            found.append(Column(name, values, np.stack([part[0] for part in parts]), list(map(len, parts)), labels))
     return found
 
 
@@ -129,10 +131,8 @@ def _pose(column: Column, start: int, turn: int) -> Table:
         form = "wxyz" if words.split()[:1] and words.split()[0].endswith("w") else "xyzw"
         unknown += [] if re.search(r"w\b", words) else ["the quaternion's order; xyzw is assumed"]
     else:
-        form = "rotvec" if re.search(r"wx|axis|rotvec", words) else "euler"
-        unknown += (
-            [] if "roll" in words else [f"whether the angles are Euler angles or a rotation vector; {form} is assumed"]
-        )
+        form, doubts = _three_angles(column, turn, words)
+        unknown += doubts
     angles = values[:, turn : turn + ROTATION_SIZES[form]]
     degrees = np.abs(angles).max() > interpret.LARGEST_RADIANS
     reach = np.abs(values[:, start : start + 3]).max()
@@ -151,6 +151,16 @@ def _pose(column: Column, start: int, turn: int) -> Table:
         "down": AXES[down],
         "unknown": unknown,
     }
+
+
+def _three_angles(column: Column, turn: int, words: str) -> tuple[str, list[str]]:
+    """Their form, and what is unsure about it. Values count before labels, which often call a rotation vector roll."""
+    angles = column.values[:, turn : turn + 3]
+    angles = np.radians(angles) if np.abs(angles).max() > interpret.LARGEST_RADIANS else angles
+    form: str | None = forms.evident_form(np.split(angles, np.cumsum(column.lengths)[:-1]))
+    if form is None:
+        form = "rotvec" if re.search(r"wx|axis|rotvec", words) or forms.passes_half_turn(angles) else "euler"
+    return form, [f"whether the angles are Euler angles or a rotation vector; {form} is assumed"]
 
 
 def _joints(columns: Sequence[Column]) -> list[Table]:

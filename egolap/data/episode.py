@@ -1,5 +1,6 @@
 """The record that every source of recordings yields."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ Camera = Literal["base", "left_wrist", "right_wrist"]
 CAMERAS: tuple[Camera, ...] = get_args(Camera)
 FASTEST = 8.0  # m/s, at the 90th percentile; a thrown punch is about this
 MAX_FRAMES = 1_000_000
+DROPPED_STEP = 1.5  # frames; a step in time this long or longer has skipped one
 
 
 class Poses(NamedTuple):
@@ -32,7 +34,10 @@ class Lens(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Episode:
-    """Measured tool poses in a fixed frame, at a steady rate. With two arms, the left comes first."""
+    """Measured tool poses in a fixed frame. With two arms, the left comes first.
+
+    A tool's up is opposite to the way that it approaches, so a gripper that points straight down has the identity.
+    """
 
     index: int
     fps: float
@@ -47,10 +52,24 @@ class Episode:
     lens: Lens | None = None  # with it, windows get traces
     head: Poses | None = None  # of a head camera, in the same fixed frame, with the same columns
     tracked: Bool[np.ndarray, "T A"] | None = None  # false where a hand is missing, and its pose means nothing
+    times_s: Float[np.ndarray, " T"] | None = None  # of each frame, if they are not 1 / fps apart
 
     def __post_init__(self) -> None:
         if problem := self._shape_problem() or self._value_problem():
             raise UserError(f"episode {self.index} {problem}")
+
+    @functools.cached_property
+    def ticks(self) -> Float[np.ndarray, " T"]:
+        """When each frame was taken, in steps of 1 / fps from the first."""
+        if self.times_s is None:
+            return np.arange(len(self.grippers), dtype=np.float64)
+        times = np.asarray(self.times_s, np.float64)
+        return ((times - times[0]) * self.fps).round(3)  # so that a timestamp's rounding leaves a whole step whole
+
+    @property
+    def dropped_frames(self) -> int:
+        steps = np.diff(self.ticks)
+        return int((steps[steps >= DROPPED_STEP].round() - 1).sum())
 
     @property
     def _poses(self) -> list[Poses]:
@@ -68,6 +87,8 @@ class Episode:
         optional = {len(texts) for texts in (self.rationales, self.subtasks, self.boxes)}
         if isinstance(self.instructions, str) or len(self.instructions) != frames or optional - {0, frames}:
             return "needs one instruction, and at most one rationale, subtask and list of boxes, for each frame"
+        if self.times_s is not None and np.shape(self.times_s) != (frames,):
+            return "needs one time for each frame, or none"
         if not set(self.images) <= set(CAMERAS):
             return f"may have only the cameras {', '.join(CAMERAS)}"
         return None
@@ -77,12 +98,14 @@ class Episode:
             return "has NaN or infinite poses; repair or remove it"
         if not 0 < self.fps <= 1000:
             return f"has {self.fps} frames a second; give a rate up to 1000"
+        if not (np.isfinite(self.ticks).all() and (np.diff(self.ticks) > 0).all()):
+            return "has times that do not rise from frame to frame; give them in seconds"
         for _, turns in self._poses:
             if np.abs(turns @ turns.mT - np.eye(3)).max() > 0.05 or np.linalg.det(turns).min() < 0:
                 return "has rotations that are not rotation matrices; check their form"
         if self.grippers.min() < -0.1 or self.grippers.max() > 1.1:
             return "has grippers outside 0 (closed) to 1 (open); scale them"
         speeds = np.linalg.norm(np.diff(self.positions_m, axis=0), axis=-1) * self.fps
-        if (speed := np.percentile(speeds.max(1), 90)) > FASTEST:
+        if (speed := np.percentile(speeds.max(1) / np.diff(self.ticks), 90)) > FASTEST:
             return f"moves at {speed:.0f} m/s; are its positions in millimetres, not metres?"
         return None

@@ -6,7 +6,7 @@ import io
 import numpy as np
 import simplejpeg
 from jaxtyping import UInt8
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 
 from egolap.errors import UserError
 
@@ -23,6 +23,7 @@ def fit(width: int, height: int, size: int) -> tuple[int, int]:
 
 def compress(picture: Picture, size: int) -> bytes:
     """A colour JPEG that is no larger than `size`. One that is so already stays as it is."""
+    picture = _upright(picture) if isinstance(picture, bytes) else picture
     if isinstance(picture, bytes):
         header = simplejpeg.decode_jpeg_header(picture) if simplejpeg.is_jpeg(picture) else None
         if header and max(header[:2]) <= size and header[2] == "YCbCr":
@@ -54,6 +55,16 @@ def thumbnail(jpeg: bytes, size: int) -> bytes:
 
 def data_url(jpeg: bytes) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
+
+
+def _upright(file: bytes) -> Picture:
+    """The picture as a viewer shows it, if its EXIF tag turns or mirrors it."""
+    if b"Exif\0" not in file and b"eXIf" not in file:
+        return file
+    image = Image.open(io.BytesIO(file), formats=FORMATS)
+    if image.getexif().get(ExifTags.Base.Orientation, 1) == 1:
+        return file
+    return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
 
 
 def _resized(picture: Picture, size: int, enlarge: bool) -> Image.Image:

@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy.spatial.transform import Rotation
 
-from egolap.data import hands
+from egolap.data import grasps, hands
+from egolap.data.clocks import read_clock
 from egolap.data.episode import Episode, Lens, Poses
 from egolap.data.kinematics import Chain
 from egolap.data.sources.source import Recording
@@ -47,8 +48,7 @@ class Interpreter:
     def episode(self, index: int, recording: Recording) -> Episode:
         """Its images are decoded only when they are iterated over."""
         spec = self.spec
-        if not (fps := spec.fps or recording.fps):
-            raise UserError("this format does not record its frame rate; set fps in the spec")
+        fps, times_s = read_clock(recording, spec.fps)
         limbs = [self._arm(recording, arm) for arm in spec.arms]
         limbs += [_hand(recording, hand, fps, left=not side) for side, hand in enumerate(spec.hands)]
         positions, rotations, grippers, tracked = (np.stack(parts, axis=1) for parts in zip(*limbs, strict=True))
@@ -64,6 +64,7 @@ class Interpreter:
             instructions=[wordings[text] for text in recording.instructions],
             head=_pose(recording, spec.head) if spec.head else None,
             tracked=tracked,
+            times_s=times_s,
             lens=_lens(recording, spec.lens, spec.head) if spec.lens else None,
         )
 
@@ -98,7 +99,8 @@ def numbers(
     if (name := first_of(names, recording.columns)) is None:
         raise UserError(f"there is no column '{names[0]}', only {', '.join(recording.columns):.600}; correct the spec")
     try:
-        values = np.asarray(recording.columns[name](), np.float64).reshape(recording.frames, -1)
+        values = np.asarray(recording.columns[name](), np.float64)
+        values = values.reshape(recording.frames, values.size // max(len(values), 1))
     except (TypeError, ValueError):
         raise UserError(f"'{name}' must hold the same count of numbers in each of {recording.frames} rows") from None
     if values.shape[1] < (end := start + (count - 1) * stride + 1):
@@ -110,6 +112,7 @@ def numbers(
 
 def rotations(values: Table, form: str) -> Float[np.ndarray, "T 3 3"]:
     if form in ("euler", "rotvec"):
+        values = values.copy()  # SciPy refuses a read-only array, which is what Arrow gives
         return (Rotation.from_euler("xyz", values) if form == "euler" else Rotation.from_rotvec(values)).as_matrix()
     if form in ("xyzw", "wxyz"):
         if abs((length := max(np.linalg.norm(values, axis=1), key=lambda x: abs(x - 1))) - 1) > 0.02:
@@ -147,6 +150,14 @@ def _pose(recording: Recording, body: Body) -> Poses:
 
 
 def _lens(recording: Recording, lens: Pinhole, head: Head | None) -> Lens:
+    if recording.intrinsics is not None:
+        focal, centre = np.diag(recording.intrinsics)[:2].astype(float), recording.intrinsics[:2, 2].astype(float)
+        # A calibration for the same camera at another size has the same ratios.
+        if not np.allclose(focal * lens.centre, centre * lens.focal, rtol=0.01):
+            raise UserError(
+                f"its camera has the focal length {focal.round(1).tolist()} and centre {centre.round(1).tolist()}, "
+                f"but the spec has {list(lens.focal)} and {list(lens.centre)}; correct lens.focal and lens.centre"
+            )
     if lens.fixed:
         values = np.tile(lens.fixed, (recording.frames, 1))
         pose = Poses(values[:, :3], rotations(values[:, 3:], "euler") @ Body(forward="z", down="y").tool_axes)
@@ -178,9 +189,18 @@ def _hand(recording: Recording, hand: Hand, fps: float, left: bool) -> Limb:
     if hand.confidence and first_of(hand.confidence.column, recording.columns):
         seen &= numbers(recording, hand.confidence.column, hand.confidence.start, 1, finite=False)[:, 0] > 0
     keypoints, tracked = hands.bridge(keypoints, seen, fps)
-    gap_cm = 100 * np.linalg.norm(keypoints[:, 3] - keypoints[:, 4], axis=-1)
-    opening = ((gap_cm - hand.closed_cm) / (hand.open_cm - hand.closed_cm)).clip(0, 1)
+    opening = _opening(recording, hand.gripper) if hand.gripper else 1.0 - _holding(keypoints, tracked, hand, fps)
     return *hands.palm(keypoints[:, 0], keypoints[:, 1], keypoints[:, 2], left), opening, tracked
+
+
+def _holding(
+    keypoints: Float[np.ndarray, "T 5 3"], tracked: Bool[np.ndarray, " T"], hand: Hand, fps: float
+) -> Bool[np.ndarray, " T"]:
+    held = np.zeros(len(tracked), bool)
+    for track in grasps.stretches(tracked):
+        _, knuckle, _, thumb, index = np.moveaxis(100 * keypoints[track], 1, 0)
+        held[track] = grasps.holding(knuckle, np.linalg.norm(thumb - index, axis=-1), fps, hand.closed_cm, hand.open_cm)
+    return held
 
 
 def _instruction(settings: Instruction, text: str) -> str:

@@ -2,15 +2,17 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import logging
 import multiprocessing
 import shutil
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pydantic
 import xxhash
@@ -23,11 +25,13 @@ from egolap.data.episode import Episode
 from egolap.data.interpret import Interpreter
 from egolap.data.sources import open_source
 from egolap.data.sources.source import Source
-from egolap.data.spec import SPEC_FILE, Layout, Spec
-from egolap.data.survey import blame, survey
+from egolap.data.spec import SPEC_FILE, Body, Direction, Layout, Spec
+from egolap.data.survey import EPISODES, blame, survey
 from egolap.data.writing import Entry
 from egolap.errors import UserError
 
+READING = 2  # raised when the same recording comes to give other windows, so that no resume mixes the two
+TURNED_AWAY = -0.5  # the cosine of 120°
 log = logging.getLogger(__name__)
 
 
@@ -111,7 +115,8 @@ def prepare(
         if not partial:
             _check_cameras(found.spec, written)
         name = Path(source).resolve().name
-        writing.finish(work / "set", written, found.spec, name=name, notes=[*found.problems, *recording.notes])
+        notes = [*found.problems, *found.notes, *recording.notes]
+        writing.finish(work / "set", written, found.spec, name=name, notes=notes)
         (work / "set" / SPEC_FILE).write_text(found.spec.model_dump_json(indent=1), encoding="utf-8")
         (work / "set").rename(out)
     return dataset.Dataset(out)
@@ -125,11 +130,23 @@ def write_set(
     out: files.PathLike,
     rationale_source: str = "",
     processes: bool = False,
+    forward: Direction | None = None,
+    down: Direction | None = None,
 ) -> dataset.Dataset:
-    """From your own episodes. `read` is called from one thread for each core; or, pickled, from `processes`."""
+    """From your own episodes. `read` is called from one thread for each core; or, pickled, from `processes`.
+
+    `forward` and `down` name the tool's axes in the rotations, as a spec does. Without them, the rotations' columns
+    must be the tool's forward, left and up, and that is checked as far as numbers can.
+    """
+    body = Body.parse({"forward": forward or "x", "down": down or "-z"}, "write_set")
     with files.new_folder(out) as folder:
-        write = functools.partial(_write, read, layout, folder, _holds_out(indices, layout))
-        entries = list(tqdm(_on_all_cores(write, indices, processes), "episodes", len(indices), disable=None))
+        write = functools.partial(_write, read, body, layout, folder, _holds_out(indices, layout))
+        entries = []
+        with contextlib.closing(_on_all_cores(write, indices, processes)) as results:
+            for entry in tqdm(results, "episodes", len(indices), disable=None):
+                entries.append(entry)
+                if not (forward or down) and len(entries) in (EPISODES, len(indices)):
+                    _check_tool_axes(entries)
         if len({entry.episode for entry in entries}) < len(entries):
             raise UserError("two episodes have the same index; give each its own")
         writing.finish(folder, entries, layout, name=name, rationale_source=rationale_source)
@@ -157,9 +174,25 @@ def relabel(
             shutil.copyfile(source.folder / SPEC_FILE, folder / SPEC_FILE)
 
 
-def _write(read: Callable[[int], Episode], layout: Layout, folder: Path, hold_out: bool, index: int) -> Entry:
+def _write(
+    read: Callable[[int], Episode], body: Body, layout: Layout, folder: Path, hold_out: bool, index: int
+) -> Entry:
     episode = read(index)
+    if not np.array_equal(body.tool_axes, np.eye(3)):
+        episode = dataclasses.replace(episode, rotations=episode.rotations @ body.tool_axes)
     return writing.write_episode(episode, layout, folder, hold_out and episode.index % layout.holdout_every == 0)
+
+
+def _check_tool_axes(entries: Sequence[Entry]) -> None:
+    """A robot's own axes, read as a tool's, make it seem to work pointing up or back at its base."""
+    ups = np.mean([entry.ups for entry in entries if entry.arms == entries[0].arms], axis=0)
+    for way, cosines in (("up", ups[:, 2]), ("backward", -ups[:, 0])):
+        if cosines.min() < TURNED_AWAY:
+            raise UserError(
+                f"by its rotations, a gripper mostly points {way}, so their columns are hardly its forward, left and "
+                'up. Tell write_set the axis along which it approaches: down="z" for most robots, with forward= as '
+                'in a spec; or down="-z" if it does point so'
+            )
 
 
 def _holds_out(indices: Iterable[int], layout: Layout) -> bool:
@@ -172,7 +205,9 @@ def _check_cameras(spec: Spec, entries: Sequence[Entry]) -> None:
         raise UserError(f"the {camera} camera is black in every episode; correct the spec, or add --partial to drop it")
 
 
-def _on_all_cores(write: Callable[[int], Entry], indices: Sequence[int], processes: bool = False) -> Iterator[Entry]:
+def _on_all_cores(
+    write: Callable[[int], Entry], indices: Sequence[int], processes: bool = False
+) -> Generator[Entry, None, None]:
     """Results in order, with few waiting. Threads serve decoders and encoders, which release the interpreter's lock."""
     cores, waiting = min(32, process.cores()), collections.deque[Future[Entry]]()
     spawn = multiprocessing.get_context("spawn")
@@ -190,7 +225,11 @@ def _on_all_cores(write: Callable[[int], Entry], indices: Sequence[int], process
 def _journal(work: Path, order: Order) -> Path:
     """A list of finished episodes. Work that was done to another order is thrown away."""
     kinematics = Path(order.description).read_bytes() if order.description else b""
-    key = order.model_dump_json(exclude={"spec": {"allow"}}).encode() + kinematics + str(dataset.FORMAT).encode()
+    key = (
+        order.model_dump_json(exclude={"spec": {"allow"}}).encode()
+        + kinematics
+        + f"{dataset.FORMAT} {READING}".encode()
+    )
     journal = work / f"{xxhash.xxh3_64_hexdigest(key)}.jsonl"
     if not journal.exists():
         shutil.rmtree(work / "set", ignore_errors=True)
@@ -207,8 +246,8 @@ def _resumed(journal: Path, order: Order, source: Source) -> dict[int, Entry]:
         with contextlib.suppress(pydantic.ValidationError, FileNotFoundError):  # a kill may tear a line or a file
             entry = Entry.model_validate_json(line)
             if entry.episode in listed and entry.stamp == _stamp(source, entry.episode, order.cameras):
-                content = dataset.episode_file(Path(order.folder), entry.episode).read_bytes()
-                done |= {entry.episode: entry} if xxhash.xxh3_128_hexdigest(content) == entry.digest else {}
+                digest = writing.file_digest(dataset.episode_file(Path(order.folder), entry.episode))
+                done |= {entry.episode: entry} if digest == entry.digest else {}
     if done:
         log.info("resuming after %d episodes", len(done))
     return done

@@ -17,7 +17,7 @@ from egolap.language.prompt import Frame
 PRESETS = Path(__file__).parent / "specs"
 SPEC_FILE = "spec.json"  # in a set that was prepared from a recording: the resolved spec
 Direction = Literal["x", "y", "z", "-x", "-y", "-z"]
-Doubt = Literal["still-gripper", "still-arm", "small-angles", "joint-limits", "joint-unit"]
+Doubt = Literal["still-gripper", "still-arm", "small-angles", "joint-limits", "joint-unit", "rotation-form"]
 # A name, or several of which the first that a recording has is used.
 Names = Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x), Field(min_length=1)]
 ROTATION_SIZES = {"euler": 3, "rotvec": 3, "xyzw": 4, "wxyz": 4, "6d": 6, "3x3": 9, "4x4": 12}
@@ -135,8 +135,11 @@ class Hand(Settings):
     confidence: Slice | None = None
     """If a recording has it, a hand counts as missing where it is not above zero."""
     closed_cm: PositiveFloat = 3
-    """The gap between the thumb and index tips of a closed hand."""
+    """The gap between the thumb and index tips in a pinch."""
     open_cm: PositiveFloat = 9
+    """That of an open hand. A pinch ends halfway between the two."""
+    gripper: Gripper | None = None
+    """A column that says when the hand holds something. Without it, that is estimated from the keypoints."""
 
 
 class Instruction(Settings):
@@ -167,7 +170,7 @@ class Spec(Layout):
     frame: Frame | None = None  # type: ignore[assignment]
     """By default, the paper's choice for the arms and cameras that are found."""
     fps: PositiveFloat | None = None
-    """For a format that does not record it."""
+    """For a format that does not record it, or to choose between a stated rate and timestamps that disagree."""
     cameras: dict[Camera, Names]
     """The recording's name for each camera. A single arm's wrist camera is `left_wrist`, and a head camera `base`."""
     arms: Annotated[list[Arm], Field(max_length=2)] = []

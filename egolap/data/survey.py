@@ -7,12 +7,14 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from egolap.data import forms
 from egolap.data.interpret import Interpreter, first_of, numbers
 from egolap.data.sources.source import Recording, Source
-from egolap.data.spec import Doubt, Spec
+from egolap.data.spec import ROTATION_SIZES, Doubt, Spec, Turn
 from egolap.errors import UserError
 
 EPISODES = 24
+TURN_FRAMES = 10_000
 PAST_LIMITS = 0.35  # radians
 T = TypeVar("T")
 SIDES = {1: ["the"], 2: ["the left", "the right"]}
@@ -24,6 +26,14 @@ class Survey(NamedTuple):
     missing: dict[int, Path]  # for each episode that lacks files, the first of them
     problems: list[str]  # what --partial would go on without
     doubts: list[tuple[Doubt, str]]
+    notes: list[str]  # where the recording was believed before the spec
+
+
+class Turns(NamedTuple):
+    """The first rows of an arm's rotation as it was recorded, and its values' labels."""
+
+    values: np.ndarray
+    labels: Sequence[str]
 
 
 class Glance(NamedTuple):
@@ -35,6 +45,8 @@ class Glance(NamedTuple):
     grippers: np.ndarray
     largest: list[float]  # by arm, of its angles as recorded
     angles: list[np.ndarray]  # by arm, of its joints in radians
+    turns: list[Turns | None]  # by arm, unless it is given by joints
+    fps: float
 
 
 def survey(source: Source, spec: Spec, description: Path | None) -> Survey:
@@ -42,7 +54,7 @@ def survey(source: Source, spec: Spec, description: Path | None) -> Survey:
     glances = list(sample(source, EPISODES, lambda index: _glance(interpreter, index, source.read(index))).values())
     present = {name: None for each in glances for name in each.cameras}
     cameras = {slot: names for slot, names in spec.cameras.items() if first_of(names, present)}
-    problems = []
+    problems = list(source.problems)
     if lacking := [names for slot, names in spec.cameras.items() if slot not in cameras]:
         if unknown := [names[0] for names in lacking if not first_of(names, source.absent)]:
             problems.append(f"it has no camera {', '.join(unknown)}")
@@ -60,7 +72,11 @@ def survey(source: Source, spec: Spec, description: Path | None) -> Survey:
     wrist = len(spec.arms) == 1 and "left_wrist" in cameras
     frame = spec.frame or ("head" if spec.head else "tool" if wrist else "base")
     doubts = [(kind, text) for kind, text in _doubts(interpreter, glances) if kind not in spec.allow]
-    return Survey(spec.model_copy(update={"cameras": cameras, "frame": frame}), chosen, missing, problems, doubts)
+    notes, fps = [], glances[0].fps
+    if spec.fps not in (None, fps):
+        notes.append(f"the recording's own {fps:g} fps is used, not the spec's {spec.fps:g}")
+    resolved = spec.model_copy(update={"cameras": cameras, "frame": frame})
+    return Survey(resolved, chosen, missing, problems, doubts, notes)
 
 
 def sample(source: Source, count: int, read: Callable[[int], T]) -> dict[int, T]:
@@ -91,7 +107,25 @@ def _glance(interpreter: Interpreter, index: int, recording: Recording) -> Glanc
         largest.append(np.abs(numbers(recording, part.column, part.start, count)).max() if part else 0)
         angles.append(interpreter.angles(recording, arm.joints) if arm.joints else np.empty(0))
     reach = np.ptp(episode.positions_m, axis=0).max()
-    return Glance(list(recording.cameras), reach, bool(np.any(episode.tracked)), episode.grippers, largest, angles)
+    turns = [_turns(recording, arm.rotation) if arm.rotation else None for arm in interpreter.spec.arms]
+    tracked = bool(np.any(episode.tracked))
+    return Glance(list(recording.cameras), reach, tracked, episode.grippers, largest, angles, turns, episode.fps)
+
+
+def _turns(recording: Recording, turn: Turn) -> Turns:
+    size = ROTATION_SIZES[turn.form]
+    labels = recording.names.get(first_of(turn.column, recording.columns) or "", ())
+    values = numbers(recording, turn.column, turn.start, size)[:TURN_FRAMES].copy()
+    return Turns(values, labels[turn.start : turn.start + size])
+
+
+def _other_form(turn: Turn, seen: Sequence[Turns]) -> str | None:
+    """The evidence that a rotation does not have the spec's form, if there is any."""
+    if turn.form in ("euler", "rotvec"):
+        form = forms.evident_form([np.radians(each.values) if turn.unit == "deg" else each.values for each in seen])
+        return f"its values are those of {form}" if form not in (None, turn.form) else None
+    order = forms.labelled_order(seen[0].labels)
+    return f"it is labelled {order}" if order not in (None, turn.form) else None
 
 
 def _doubts(interpreter: Interpreter, glances: Sequence[Glance]) -> Iterator[tuple[Doubt, str]]:
@@ -111,6 +145,9 @@ def _doubts(interpreter: Interpreter, glances: Sequence[Glance]) -> Iterator[tup
         degrees = part is not None and part.unit == "deg"
         if degrees and largest <= 2 * np.pi:
             yield "small-angles", f"no angle passes {largest:.2g} degrees {seen}; is the unit rad?"
+        turns = [found for each in glances if (found := each.turns[side])]
+        if arm.rotation and (evidence := _other_form(arm.rotation, turns)):
+            yield "rotation-form", f"the spec reads {name} arm's rotation as {arm.rotation.form}, but {evidence}."
         if not arm.joints:
             continue
         if degrees and arm.joints.maybe_percent and largest <= 100:

@@ -3,7 +3,8 @@
 import numpy as np
 from jaxtyping import Float
 
-from egolap.data.episode import Episode, Lens
+from egolap.data import windows
+from egolap.data.episode import Episode, Lens, Poses
 from egolap.language import grounding
 
 SECONDS = np.arange(1, 6) / 5
@@ -18,12 +19,14 @@ def project(lens: Lens, points: Float[np.ndarray, "T *shape 3"]) -> Float[np.nda
     return ((slopes * lens.focal + lens.centre) / lens.size)[..., ::-1].reshape(*points.shape[:-1], 2)
 
 
-def traces(episode: Episode, lens: Lens) -> list[str]:
+def traces(episode: Episode, lens: Lens, starts: slice = windows.ALL) -> list[str]:
     """Past the episode's end, its last position repeats."""
-    known, positions = np.arange(len(episode.grippers)), episode.positions_m
+    near = windows.frames_within_reach(episode, starts)
+    known, positions = episode.ticks[near], episode.positions_m[near]
     if episode.tracked is not None:
-        positions = np.where(episode.tracked[..., None], positions, np.nan)
-    times = known[:, None] + SECONDS * episode.fps
+        positions = np.where(episode.tracked[near, :, None], positions, np.nan)
+    times = episode.ticks[starts, None] + SECONDS * episode.fps
+    lens = lens._replace(pose=Poses(lens.pose.positions_m[starts], lens.pose.rotations[starts]))
     later = np.stack([np.interp(times, known, axis) for axis in positions.reshape(len(known), -1).T], axis=-1)
     paths = later.reshape(*times.shape, -1, 3).swapaxes(1, 2)
     return [grounding.write_trace(points, lens.size) for points in project(lens, paths)]

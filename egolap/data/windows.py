@@ -1,13 +1,11 @@
 """One-second windows of an episode: the state at each start, and the action chunk that follows."""
 
-import math
-
 import numpy as np
 from jaxtyping import Bool, Float
 from scipy.spatial.transform import Rotation, Slerp
 
 from egolap.config.model import ARM_ACTION, CHUNK_STEPS, Conventions
-from egolap.data.episode import Episode
+from egolap.data.episode import DROPPED_STEP, Episode
 from egolap.errors import UserError
 from egolap.language import frames
 from egolap.language.grammar import Motion
@@ -17,21 +15,23 @@ from egolap.language.prompt import Frame
 RESTING_STATE = np.array([[0, 0.2, -0.6, 1, 0, 0, 0, 1, 0, 1], [0, -0.2, -0.6, 1, 0, 0, 0, 1, 0, 1]])
 RESTING_ACTION = np.eye(ARM_ACTION)[-1]
 TO_WORDS = np.array([100] * 3 + [180 / np.pi] * 3 + [1])
+LONGEST_GAP_SECONDS = 0.5  # between two frames, across which motion is interpolated
+ALL = slice(None)
 
 
-def states(episode: Episode) -> Float[np.ndarray, "T 10*A"]:
+def states(episode: Episode, starts: slice = ALL) -> Float[np.ndarray, "T 10*A"]:
     """Position, 6-D rotation and gripper of each arm: in the base frame, or as the head camera sees them."""
-    positions, rotations = episode.positions_m, episode.rotations
+    positions, rotations = episode.positions_m[starts], episode.rotations[starts]
     if episode.head:
         origin, axes = episode.head
-        positions, rotations = frames.into_frame(origin[:, None], axes[:, None], positions, rotations)
-    arms = np.concatenate([positions, frames.six_d(rotations), episode.grippers[..., None]], axis=-1)
+        positions, rotations = frames.into_frame(origin[starts, None], axes[starts, None], positions, rotations)
+    arms = np.concatenate([positions, frames.six_d(rotations), episode.grippers[starts, :, None]], axis=-1)
     if episode.tracked is not None:
-        arms = np.where(episode.tracked[..., None], arms, RESTING_STATE[: arms.shape[1]])
+        arms = np.where(episode.tracked[starts, :, None], arms, RESTING_STATE[: arms.shape[1]])
     return arms.reshape(len(arms), -1)
 
 
-def chunks(episode: Episode, frame: Frame) -> Float[np.ndarray, "T steps 7*A"]:
+def chunks(episode: Episode, frame: Frame, starts: slice = ALL) -> Float[np.ndarray, "T steps 7*A"]:
     """Row k is the offset from the window's start after (k + 1) / 30 s, in metres and radians, then the gripper.
 
     The frame is frozen at the window's start. Poses are interpolated and the gripper is held. Past the episode's end,
@@ -39,32 +39,50 @@ def chunks(episode: Episode, frame: Frame) -> Float[np.ndarray, "T steps 7*A"]:
     """
     if frame == "head" and not episode.head:
         raise UserError(f"episode {episode.index} needs the head's poses, since its frame is head")
-    count, arms = episode.grippers.shape
-    known = np.arange(count)
+    near = frames_within_reach(episode, starts)
+    known = episode.ticks[near]
     # Windows overlap, so few distinct times need a pose.
-    times = np.minimum(known[:, None] + np.arange(1, CHUNK_STEPS + 1) * episode.fps / CHUNK_STEPS, count - 1)
-    times, where = np.unique(times.round(9), return_inverse=True)
+    times = episode.ticks[starts, None] + np.arange(1, CHUNK_STEPS + 1) * episode.fps / CHUNK_STEPS
+    times, where = np.unique(np.minimum(times, known[-1]).round(9), return_inverse=True)
+    latest = np.searchsorted(known, times, side="right") - 1
     columns = []
-    for arm in range(arms):
-        positions, rotations = episode.positions_m[:, arm], episode.rotations[:, arm]
-        later = np.stack([np.interp(times, known, axis) for axis in positions.T], axis=-1)[where]
-        turned = Slerp(known, Rotation.from_matrix(rotations))(times).as_matrix()[where]
-        axes = {"base": np.eye(3), "tool": rotations, "head": episode.head and episode.head.rotations}[frame]
+    for arm in range(episode.grippers.shape[1]):
+        later = np.stack([np.interp(times, known, axis) for axis in episode.positions_m[near, arm].T], axis=-1)[where]
+        turned = Slerp(known, Rotation.from_matrix(episode.rotations[near, arm]))(times).as_matrix()[where]
+        positions, rotations = episode.positions_m[starts, arm], episode.rotations[starts, arm]
+        axes = {"base": np.eye(3), "tool": rotations, "head": episode.head and episode.head.rotations[starts]}[frame]
         offsets = frames.displacement(positions[:, None], rotations[:, None], later, turned)
-        rows = np.dstack([offsets[..., :3] @ axes, offsets[..., 3:], episode.grippers[times.astype(int), arm][where]])
-        columns.append(
-            rows if episode.tracked is None else np.where(episode.tracked[:, arm, None, None], rows, RESTING_ACTION)
-        )
+        rows = np.dstack([offsets[..., :3] @ axes, offsets[..., 3:], episode.grippers[near, arm][latest][where]])
+        if episode.tracked is not None:
+            rows = np.where(episode.tracked[starts, arm, None, None], rows, RESTING_ACTION)
+        columns.append(rows)
     return np.concatenate(columns, axis=-1)
+
+
+def frames_within_reach(episode: Episode, starts: slice) -> slice:
+    """The frames between which the windows at `starts` are interpolated."""
+    first, stop, _ = starts.indices(len(episode.ticks))
+    last = np.searchsorted(episode.ticks, episode.ticks[stop - 1] + episode.fps)
+    return slice(max(first - 1, 0), int(last) + 2)
 
 
 def untracked(episode: Episode) -> Bool[np.ndarray, " T"]:
     """Windows whose motion is not known: no hand is seen, or one comes or goes."""
     if episode.tracked is None:
         return np.zeros(len(episode.grippers), bool)
-    changes = np.cumsum(np.diff(episode.tracked, axis=0, prepend=episode.tracked[:1]).any(1))
-    ends = np.minimum(np.arange(len(changes)) + math.ceil(episode.fps), len(changes) - 1)
-    return (changes[ends] != changes) | ~episode.tracked.any(1)
+    return _spanning(episode, np.diff(episode.tracked, axis=0).sum(1) > 0) | ~episode.tracked.any(1)
+
+
+def interrupted(episode: Episode) -> Bool[np.ndarray, " T"]:
+    """Windows whose motion is not known, since the recorder paused in them."""
+    return _spanning(episode, np.diff(episode.ticks) > max(LONGEST_GAP_SECONDS * episode.fps, DROPPED_STEP))
+
+
+def _spanning(episode: Episode, steps: Bool[np.ndarray, " T-1"]) -> Bool[np.ndarray, " T"]:
+    """Windows that take in any of these steps from one frame to the next."""
+    passed = np.concatenate([[0], np.cumsum(steps)])
+    ends = np.minimum(np.searchsorted(episode.ticks, episode.ticks + episode.fps), len(passed) - 1)
+    return passed[ends] != passed
 
 
 def idle(states: Float[np.ndarray, "T state"], chunks: Float[np.ndarray, "T steps size"]) -> Bool[np.ndarray, " T"]:

@@ -1,9 +1,11 @@
 """The files of a set: one for each episode, and then the index and statistics over all of them."""
 
 import collections
+import hashlib
 import itertools
 import math
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +13,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
+from jaxtyping import Bool
 
 from egolap.config.base import Settings
-from egolap.config.model import CHUNK_STEPS
-from egolap.data import dataset, images, traces, windows
+from egolap.config.model import ARM_STATE, CHUNK_STEPS
+from egolap.data import dataset, traces, windows
 from egolap.data.episode import CAMERAS, Camera, Episode
+from egolap.data.reel import Reel
 from egolap.data.spec import Layout
 from egolap.data.statistics import Range, Statistics
 from egolap.errors import UserError
+from egolap.language import prompt, tokens
 
 STATISTICS_WINDOWS = 50_000  # percentiles are exact up to here, and taken from evenly spaced windows beyond
-SPARE_VIDEO_FRAMES = 1  # recorders often write one frame after the last row
-BLANK = images.compress(np.zeros((8, 8, 3), np.uint8), 8)
+BLOCK_FRAMES, BLOCK_BYTES = 1 << 15, 1 << 29  # an episode is worked on and written in blocks, which bound the memory
+# A tokenizer may need a token for each byte, and adds two: the start of the text, and a space before it.
+LONGEST_INSTRUCTION = (tokens.MAX_PROMPT_TOKENS - 2) - max(
+    len(prompt.write_prompt("", frame, np.ones(2 * ARM_STATE)).encode()) for frame in prompt.FRAME_NAMES
+)
 INDEX_COLUMNS = {"episode", "split", "windows", "bytes", "digest"}
 
 
@@ -40,49 +48,38 @@ class Entry(Settings):
     fps: float = 0
     cameras: list[Camera] = []
     counts: dict[str, int] = {}
+    ups: list[list[float]] = []  # by arm, the mean of the tool's up axis in the state's frame
 
 
 def write_episode(episode: Episode, layout: Layout, folder: Path, heldout: bool) -> Entry:
+    _check_instructions(episode)
     frames, arms = episode.grippers.shape
-    pictures, counts = _pictures(episode, layout.image_size)
-    states, chunks = windows.states(episode), windows.chunks(episode, layout.frame)
-    reasons = {
-        # A window that runs past the end is padded with stillness, which is no measured target.
-        "frames_in_a_heldout_last_second": heldout & (np.arange(frames) >= frames - math.ceil(episode.fps)),
-        "frames_with_hands_missing": windows.untracked(episode),
-        "frames_idle": windows.idle(states, chunks) if layout.drop_idle else False,
-    }
-    keep = np.ones(frames, bool)
-    for reason, dropped in reasons.items():
-        counts[reason], keep = int((keep & dropped).sum()), keep & ~np.asarray(dropped)
-    rows = np.flatnonzero(keep).tolist()
-    columns = {
-        "instruction": pa.array([episode.instructions[t] for t in rows], pa.string()),
-        "rationale": pa.array([episode.rationales[t] if len(episode.rationales) else "" for t in rows], pa.string()),
-        "frame": np.array(rows, np.int32),
-        "state": _rows(states[rows]),
-        "actions": _rows(chunks[rows]),
-        "images": pa.array([[jpegs[t] for jpegs in pictures.values()] for t in rows], pa.list_(pa.large_binary())),
-    }
-    seen_by = episode.lens if "base" in episode.images and "base" in pictures else None
-    grounded = episode.subtasks, episode.boxes, traces.traces(episode, seen_by) if seen_by else ()
-    for name, texts in zip(dataset.GROUNDING, grounded, strict=True):
-        columns |= {name: pa.array([texts[t] for t in rows], pa.string())} if len(texts) else {}
-    stored = store(folder, episode.index, pa.table(columns, metadata={"cameras": " ".join(pictures)}))
+    counts = collections.Counter(frames=frames)
+    with tempfile.TemporaryFile(dir=folder) as scratch:
+        reel = Reel(episode, layout.image_size, scratch)
+        counts.update(reel.counts | {"frames_dropped_by_the_recorder": episode.dropped_frames})
+        stored = _store_blocks(folder, episode.index, _blocks(episode, layout, reel, heldout, counts))
     return Entry(
-        episode=episode.index, split="heldout" if heldout else "train", arms=arms, fps=episode.fps,
-        cameras=list(pictures), counts={"frames": frames} | counts, **stored,
-    )  # fmt: skip
+        episode=episode.index,
+        split="heldout" if heldout else "train",
+        arms=arms,
+        fps=episode.fps,
+        cameras=reel.cameras,
+        counts=counts,
+        ups=_mean_ups(episode),
+        **stored,
+    )
 
 
 def store(folder: Path, episode: int, table: pa.Table) -> dict[str, Any]:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_file(sink, table.schema) as writer:
-        writer.write_table(table)
-    content, file = memoryview(sink.getvalue()), dataset.episode_file(folder, episode)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_bytes(content)
-    return {"windows": len(table), "bytes": len(content), "digest": xxhash.xxh3_128_hexdigest(content)}
+    """Write an episode's file, and give its row of the index."""
+    return _store_blocks(folder, episode, iter([table]))
+
+
+def file_digest(file: Path) -> str:
+    hasher: Any = xxhash.xxh3_128
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, hasher).hexdigest()
 
 
 def finish(folder: Path, entries: Sequence[Entry], layout: Layout, **fields: Any) -> None:
@@ -114,21 +111,85 @@ def write_info(folder: Path, index: pa.Table, **fields: Any) -> None:
     (folder / dataset.INFO).write_text(info.model_dump_json(indent=1), encoding="utf-8")
 
 
-def _pictures(episode: Episode, size: int) -> tuple[dict[Camera, list[bytes]], dict[str, int]]:
-    """Publishers fill in an absent camera with black. An episode that is given no camera gets one black image."""
-    frames, found, counts = len(episode.grippers), {}, collections.Counter[str]()
-    for camera in (camera for camera in CAMERAS if camera in episode.images):
-        jpegs = [images.compress(image, size) for image in episode.images[camera]]
-        if not frames <= len(jpegs) <= frames + SPARE_VIDEO_FRAMES:
-            raise UserError(f"episode {episode.index} has {frames} poses but {len(jpegs)} {camera} images; repair it")
-        counts["spare_video_frames"] += len(jpegs) - frames
-        if all(map(images.is_black, jpegs[:: max(1, frames // 8)])):
-            counts[f"episodes_with_a_black_{camera}_camera"] += 1
-        else:
-            found[camera] = jpegs
-    if episode.images and not found:
-        raise UserError(f"episode {episode.index} has only black cameras")
-    return found or {"base": [BLANK] * frames}, dict(counts)
+def _check_instructions(episode: Episode) -> None:
+    for frame, text in enumerate(episode.instructions):
+        if frame and text is episode.instructions[frame - 1]:
+            continue
+        place = f"episode {episode.index} has, at frame {frame},"
+        if not isinstance(text, str) or not any(map(str.isalnum, text)):
+            raise UserError(f"{place} the blank instruction {text!r:.40}; give each frame its task, as text")
+        if len(text.encode()) > LONGEST_INSTRUCTION:
+            raise UserError(
+                f"{place} an instruction of {len(text.encode())} bytes ('{text[:40]}…'), and a prompt has room for "
+                f"{LONGEST_INSTRUCTION}; shorten it"
+            )
+
+
+def _blocks(
+    episode: Episode, layout: Layout, reel: Reel, heldout: bool, counts: collections.Counter[str]
+) -> Iterator[pa.Table]:
+    """The episode's windows, a block at a time. Those that are left out are added to `counts`, by their reason."""
+    unusable = {
+        # A window that runs past the end is padded with stillness, which is no measured target.
+        "frames_in_a_heldout_last_second": heldout & (episode.ticks + episode.fps > episode.ticks[-1]),
+        "frames_with_hands_missing": windows.untracked(episode),
+        "frames_before_a_pause": windows.interrupted(episode),
+    }
+    usable = np.ones(len(episode.ticks), bool)
+    for reason, dropped in unusable.items():
+        counts[reason] = int((usable & dropped).sum())
+        usable &= ~dropped
+    size = min(BLOCK_FRAMES, max(1, BLOCK_BYTES // reel.bytes_per_frame))
+    for first in range(0, len(usable), size):
+        starts = slice(first, first + size)
+        table = _block(episode, layout, reel, starts, usable[starts])
+        counts["frames_idle"] += int(usable[starts].sum()) - len(table)
+        yield table
+
+
+def _block(episode: Episode, layout: Layout, reel: Reel, starts: slice, keep: Bool[np.ndarray, " T"]) -> pa.Table:
+    states, chunks = windows.states(episode, starts), windows.chunks(episode, layout.frame, starts)
+    rows = np.flatnonzero(keep & ~windows.idle(states, chunks) if layout.drop_idle else keep)
+    frames = (starts.start + rows).tolist()
+
+    def texts(column: Sequence[str], places: Iterable[int] = frames) -> pa.Array:
+        return pa.array([column[t] if len(column) else "" for t in places], pa.string())
+
+    columns = {
+        "instruction": texts(episode.instructions),
+        "rationale": texts(episode.rationales),
+        "frame": np.array(frames, np.int32),
+        "state": _rows(states[rows]),
+        "actions": _rows(chunks[rows]),
+        "images": reel.column(frames),
+    }
+    subtask, boxes, trace = dataset.GROUNDING
+    if len(episode.subtasks):
+        columns[subtask] = texts(episode.subtasks)
+    if len(episode.boxes):
+        columns[boxes] = texts(episode.boxes)
+    if episode.lens and "base" in episode.images and "base" in reel.cameras:
+        columns[trace] = texts(traces.traces(episode, episode.lens, starts), rows)
+    return pa.table(columns, metadata={"cameras": " ".join(reel.cameras)})
+
+
+def _store_blocks(folder: Path, episode: int, blocks: Iterator[pa.Table]) -> dict[str, Any]:
+    file, count = dataset.episode_file(folder, episode), 0
+    file.parent.mkdir(parents=True, exist_ok=True)
+    block = next(blocks)
+    with file.open("wb") as sink, pa.ipc.new_file(sink, block.schema) as writer:
+        while block is not None:
+            writer.write_table(block)
+            count += len(block)
+            del block  # before the next one is made
+            block = next(blocks, None)
+    return {"windows": count, "bytes": file.stat().st_size, "digest": file_digest(file)}
+
+
+def _mean_ups(episode: Episode) -> list[list[float]]:
+    states = windows.states(episode, slice(None, None, max(1, len(episode.ticks) // 64)))
+    arms = states.reshape(len(states), -1, ARM_STATE)
+    return np.cross(arms[..., 3:6], arms[..., 6:9]).mean(0).tolist()
 
 
 def _rows(values: np.ndarray) -> pa.Array:
@@ -139,8 +200,21 @@ def _statistics(folder: Path, train: dataset.Split) -> Statistics:
     seen: dict[str, list[np.ndarray]] = {"state": [], "actions": []}
     episodes, rows = train.locate(np.array(train.spread(STATISTICS_WINDOWS)))
     for episode, places in itertools.groupby(zip(episodes.tolist(), rows.tolist(), strict=True), lambda x: x[0]):
-        table, chosen = dataset.read_episode(folder, episode), [row for _, row in places]
-        for name, parts in seen.items():
-            parts.append(table[name].chunk(0).values.to_numpy().reshape(len(table), -1)[chosen])
+        chosen = np.array([row for _, row in places])
+        for block in _mapped_blocks(dataset.episode_file(folder, episode)):
+            inside = chosen[(chosen >= 0) & (chosen < len(block))]
+            for name, parts in seen.items():
+                parts.append(block[name].values.to_numpy().reshape(-1, block[name].type.list_size)[inside])
+            chosen -= len(block)
     states, actions = map(np.concatenate, seen.values())
     return Statistics(state=Range.of(states), actions=Range.of(actions.reshape(len(actions), CHUNK_STEPS, -1)))
+
+
+def _mapped_blocks(file: Path) -> Iterator[pa.RecordBatch]:
+    """Each has a mapping of its own, so that the pages of the last one are given back."""
+    for number in itertools.count():
+        with pa.memory_map(str(file)) as source:
+            reader = pa.ipc.open_file(source)
+            if number == reader.num_record_batches:
+                return
+            yield reader.get_batch(number)

@@ -67,12 +67,16 @@ def inspect(
             chosen = spec.Spec.parse(loading.override(guess.table, overrides), "the draft")
         found = survey(source, chosen, urdf)
         result |= {"frame": found.spec.frame, "problems": [*found.problems, *(text for _, text in found.doubts)]}
+        result["notes"] += found.notes
         read, whole = (
             Interpreter(found.spec, urdf).episode,
             [index for index in recordings if index not in found.missing],
         )
         with tempfile.TemporaryDirectory(prefix="egolap-") as scratch:
-            small = write_set(place.name, whole, lambda i: read(i, recordings[i]), found.spec, Path(scratch, "set"))
+            # The spec has already turned the rotations into the tool's axes.
+            small = write_set(
+                place.name, whole, lambda i: read(i, recordings[i]), found.spec, Path(scratch, "set"), down="-z"
+            )
             return result | _sheet([small], out)
     except UserError as error:
         return result | {"problems": [*result.get("problems", ()), str(error)], "sheet": None}

@@ -4,10 +4,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from egolap import files, hub
+from egolap.data.sources import folders
 from egolap.data.sources.source import Source
 from egolap.errors import UserError
 
-DEPTH = 4  # of folders, within which episode files are looked for
+ZARR_SIGNS = ("zarr.json", "obs_head_pose", "images.front_1")  # a store that is half downloaded may lack the first
 
 
 def open_source(location: files.PathLike) -> Source:
@@ -17,40 +18,38 @@ def open_source(location: files.PathLike) -> Source:
         from egolap.data.sources.lerobot import LeRobot
 
         return LeRobot(root)
-    if versions := [file.parent for depth in range(3) for file in root.glob("*/" * depth + "features.json")]:
+    if versions := folders.find(root, lambda place: (place / "features.json").is_file(), depth=2):
         from egolap.data.sources.rlds import Rlds
 
         if len(versions) > 1:
             raise UserError(f"{root} holds {len(versions)} RLDS datasets; name one, such as {min(versions)}")
         return Rlds(versions[0])
-    if stores := _episodes(root, ".zarr", "zarr"):
+    if stores := folders.find(root, _is_zarr):
+        _require("zarr", "EgoVerse")
         from egolap.data.sources.egoverse import EgoVerse
 
         return EgoVerse(root, stores)
-    if tables := _episodes(root, ".hdf5", "h5py"):
+    if tables := folders.with_suffix(root, ".hdf5"):
+        _require("h5py", "EgoDex")
         from egolap.data.sources.egodex import EgoDex
 
         return EgoDex(root, tables)
-    if logs := [file for file in _episodes(root, ".mcap", "mcap_protobuf") if file.stem != "annotation"]:
+    if logs := [file for file in folders.with_suffix(root, ".mcap") if file.stem != "annotation"]:
+        _require("mcap_protobuf", "ABC")
         from egolap.data.sources.abc_mcap import AbcMcap
 
         return AbcMcap(root, logs)
     raise UserError(
         f"{location} holds no recordings that egolap reads: LeRobot (meta/info.json), RLDS (features.json), "
-        "EgoVerse (*.zarr), EgoDex (*.hdf5) or ABC (*.mcap)"
+        "EgoVerse (zarr.json), EgoDex (*.hdf5) or ABC (*.mcap)"
     )
 
 
-def _episodes(root: Path, suffix: str, module: str) -> list[Path]:
-    def walk(place: Path, depth: int) -> list[Path]:
-        if place.suffix == suffix:
-            return [place]
-        if not depth or not place.is_dir():
-            return []
-        # Hidden files include the ._ copies that macOS leaves beside everything.
-        inside = sorted(entry for entry in place.iterdir() if not entry.name.startswith("."))
-        return [file for entry in inside for file in walk(entry, depth - 1)]
+def _is_zarr(place: Path) -> bool:
+    """EgoVerse's bucket names a store `<hash>.zarr`, and its downloader `<hash>`."""
+    return place.is_dir() and (place.suffix == ".zarr" or any((place / name).exists() for name in ZARR_SIGNS))
 
-    if (found := walk(root, DEPTH)) and not find_spec(module):
-        raise UserError(f"reading *{suffix} needs {module}; install the `formats` extra")
-    return found
+
+def _require(module: str, kind: str) -> None:
+    if not find_spec(module):
+        raise UserError(f"reading {kind} needs {module}; install the `formats` extra")

@@ -16,6 +16,7 @@ from mcap.reader import make_reader
 from mcap_protobuf.decoder import DecoderFactory
 from zstandard import ZstdError
 
+from egolap.data.episode import DROPPED_STEP
 from egolap.data.sources import video
 from egolap.data.sources.source import Files, Recording, reading
 from egolap.errors import UserError
@@ -49,6 +50,8 @@ class AbcMcap(Files):
             raise UserError(f"{file} has no topic such as /left-arm-state, only {', '.join(topics)}")
         clocks = [topic.times for name, topic in (cameras | signals).items() if not name.endswith("-action")]
         ticks = np.arange(max(t[0] for t in clocks), min(t[-1] for t in clocks) + 1, NANOSECONDS // FPS)
+        for topic in (topic for name, topic in signals.items() if name.endswith("-state")):
+            ticks = ticks[_is_fresh(topic.times, ticks)]
         said = [value for each in topics["/instruction"].messages[:1] for _, value in each.ListFields()]
         return Recording(
             frames=len(ticks),
@@ -61,7 +64,15 @@ class AbcMcap(Files):
             },
             cameras={name: functools.partial(_pictures, file, name, topic, ticks) for name, topic in cameras.items()},
             instructions=[next((text for text in said if isinstance(text, str)), "")] * len(ticks),
+            times_s=(ticks - ticks[:1]) / NANOSECONDS,
         )
+
+
+def _is_fresh(times: list[int], ticks: np.ndarray) -> np.ndarray:
+    """False at ticks for which messages were lost. To repeat the last one there would show a stop and then a jump."""
+    period = np.median(np.diff(times)) if len(times) > 1 else 0
+    ages = ticks - np.asarray(times)[np.searchsorted(times, ticks, side="right") - 1]
+    return ages <= max(DROPPED_STEP * period, NANOSECONDS / FPS / 2)
 
 
 def _latest(name: str, times: Any, ticks: np.ndarray) -> np.ndarray:

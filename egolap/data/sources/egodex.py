@@ -30,12 +30,17 @@ class EgoDex(Files):
             # A reversible task has a description of each direction.
             second = str(store.attrs.get("which_llm_description")) == "2"
             instruction = str(store.attrs.get("llm_description2" if second else "llm_description", ""))
+            intrinsics = store["camera/intrinsic"][()].reshape(3, 3) if "camera/intrinsic" in store else None
+        film = file.with_suffix(".mp4")
+        times_s = video.timeline(film).seconds[:frames] if film.exists() else ()
         return Recording(
             frames=frames,
             fps=FPS,
             columns={name: functools.partial(_column, file, name) for name in names},
-            cameras={} if self.absent else {CAMERA: functools.partial(video.pictures, file.with_suffix(".mp4"))},
+            cameras={} if self.absent else {CAMERA: functools.partial(video.pictures, film)},
             instructions=[instruction] * frames,
+            times_s=np.asarray(times_s) if len(times_s) == frames else None,
+            intrinsics=intrinsics,
         )
 
 

@@ -10,9 +10,12 @@ import numpy as np
 import zarr
 
 from egolap.data import images
+from egolap.data.sources import folders
 from egolap.data.sources.source import Files, Recording, reading
+from egolap.errors import UserError
 
 BLOCK = 64  # images read at a time
+TIMESTAMPS = "obs_rgb_timestamps_ns"
 
 
 class EgoVerse(Files):
@@ -25,19 +28,36 @@ class EgoVerse(Files):
         with reading(file := self.episodes[index], RuntimeError):
             group = zarr.open_group(file, mode="r")
             facts: dict[str, Any] = dict(group.attrs)
-            arrays: dict[str, Any] = dict(group.arrays())
+            arrays: dict[str, Any] = {
+                entry.name: group[entry.name] for entry in folders.entries(file) if (entry / "zarr.json").exists()
+            }
+            arrays = {name: each for name, each in arrays.items() if isinstance(each, zarr.Array)}
+            _check_keypoint_order(file, str(facts.get("embodiment", "")), arrays)
             frames = int(facts["total_frames"])
             instructions = [str(facts.get("task_description") or facts.get("task_name") or "")] * frames
             for note in map(json.loads, arrays.pop("annotations")[:] if "annotations" in arrays else ()):
                 for frame in range(max(0, note["start_idx"]), min(frames, note["end_idx"])):
                     instructions[frame] = str(note["text"])
             cameras = {name: arrays.pop(name) for name in list(arrays) if name.startswith("images.")}
+            stamps: Any = arrays[TIMESTAMPS][:frames].ravel() if TIMESTAMPS in arrays else ()
             return Recording(
                 frames=frames,
                 fps=float(facts["fps"]),
                 columns={name: functools.partial(_column, file, array, frames) for name, array in arrays.items()},
                 cameras={name: functools.partial(_pictures, file, array, frames) for name, array in cameras.items()},
                 instructions=instructions,
+                times_s=(stamps - stamps[0]) / 1e9 if 0 < len(stamps) == frames else None,
+            )
+
+
+def _check_keypoint_order(file: Path, embodiment: str, names: Collection[str]) -> None:
+    """An Aria store has its keypoints in MANO's order only if it keeps Aria's own beside them."""
+    from_aria = embodiment.lower().startswith("aria") or "obs_eye_gaze" in names
+    for side in ("left", "right"):
+        if from_aria and f"{side}.obs_keypoints" in names and f"{side}.obs_aria_keypoints" not in names:
+            raise UserError(
+                f"{file} is from Aria but has no {side}.obs_aria_keypoints, so its keypoints are in Aria's order, "
+                "not MANO's; download the whole of its current version"
             )
 
 

@@ -1,5 +1,6 @@
-"""LeRobot v2.0, v2.1 and v3.0. Frames are matched by count, since recorded timestamps drift."""
+"""LeRobot v2.0, v2.1 and v3.0."""
 
+import codecs
 import collections
 import functools
 import json
@@ -7,7 +8,7 @@ import re
 import threading
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,13 +16,13 @@ import pyarrow.parquet as pq
 import pydantic
 
 from egolap.data import images
-from egolap.data.sources import video
+from egolap.data.sources import folders, lerobot_videos
+from egolap.data.sources.lerobot_videos import Place, Span
 from egolap.data.sources.source import Recording, Source, reading
 from egolap.errors import UserError
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
-SLACK_FRAMES = 1.5
 Row = dict[str, Any]
 
 
@@ -29,17 +30,10 @@ class Info(pydantic.BaseModel):
     codebase_version: str
     fps: pydantic.PositiveFloat
     chunks_size: pydantic.PositiveInt = 1000
+    total_episodes: int | None = None
     data_path: str
     video_path: str | None = None
     features: dict[str, dict[str, Any]]
-
-
-class Place(NamedTuple):
-    """Of an episode in a shared video file, by the listing."""
-
-    frames_before: int
-    frames_in_file: int
-    clashes: bool  # with the time of another episode
 
 
 class LeRobot(Source):
@@ -52,26 +46,26 @@ class LeRobot(Source):
         if self._info.codebase_version not in VERSIONS:
             raise UserError(f"{root} is LeRobot {self._info.codebase_version}; egolap reads {', '.join(VERSIONS)}")
         self._shared = self._info.codebase_version == "v3.0"  # files hold many episodes
-        listing = sorted(root.glob("meta/episodes/*/*.parquet")) or [root / "meta/episodes/chunk-000/file-000.parquet"]
-        self._episodes = _keyed(listing if self._shared else [root / "meta/episodes.jsonl"], "episode_index", "length")
-        self._tasks = _texts(root / "meta" / ("tasks.parquet" if self._shared else "tasks.jsonl"), "task_index")
+        self.problems: list[str] = []
+        self._episodes = self._listing()
+        tasks = root / "meta" / ("tasks.parquet" if self._shared else "tasks.jsonl")
+        self._tasks = self._texts(tasks, "task_index")
+        self._task_texts = set(self._tasks.values())
         annotated = root / "meta/tasks_annotated.parquet"  # MolmoAct2's instructions, one for each episode
-        self._annotated = _texts(annotated, "episode_index") if annotated.exists() else {}
+        self._annotated = self._texts(annotated, "episode_index") if annotated.exists() else {}
         self.indices = sorted(self._episodes)
-        self.stamp = str(max(file.stat().st_mtime_ns for file in root.glob("meta/**/*") if file.is_file()))
-        # The listing's pointers are often wrong after a merge, so the rows themselves say where each episode is.
-        self._homes = {
-            int(index): file
-            for file in (sorted(root.glob("data/**/[!.]*.parquet")) if self._shared else ())
-            for index in np.unique(_read_table(file, ["episode_index"]).column(0))
-        }
+        self.stamp = str(max(file.stat().st_mtime_ns for file in folders.find(root / "meta", Path.is_file)))
+        data_files = folders.with_suffix(root / "data", ".parquet")
+        self._homes = self._find_homes(data_files) if self._shared else {}
         kinds = {name: feature.get("dtype") for name, feature in self._info.features.items()}
         videos = [name for name, kind in kinds.items() if kind == "video"]
         self._videos = [name for name in videos if any(self._path(index, name).exists() for index in self.indices)]
         self.absent = [name for name in videos if name not in self._videos]
         self._embedded = [name for name, kind in kinds.items() if kind == "image"]
-        if unlisted := self._homes.keys() - self._episodes.keys():
-            self.notes = [f"{len(unlisted)} episode(s) have rows, but are not listed in meta/episodes and are not read"]
+        if self._shared:
+            self._check_listing(len(self._homes.keys() - self._episodes.keys()))
+        else:
+            self._check_listing(len(set(data_files) - {self._path(index, None) for index in self.indices}))
 
     def files(self, index: int, cameras: Collection[str]) -> list[Path]:
         return [self._data_file(index), *(self._path(index, name) for name in cameras if name in self._videos)]
@@ -83,11 +77,12 @@ class LeRobot(Source):
         if "frame_index" in rows.column_names and not np.array_equal(rows["frame_index"], np.arange(length)):
             raise UserError(f"{file}: frame_index does not count up from 0, so rows cannot be matched to the video")
         numeric = [name for name in rows.column_names if name not in (*self._embedded, *BOOKKEEPING)]
+        times_s = _timestamps(rows)
         return Recording(
             frames=length,
             fps=self._info.fps,
             columns={name: functools.partial(_numbers, rows[name]) for name in numeric},
-            cameras={name: functools.partial(self._frames, index, name) for name in self._videos}
+            cameras={name: functools.partial(self._frames, index, name, times_s) for name in self._videos}
             | {
                 name: functools.partial(self._images, rows[name])
                 for name in self._embedded
@@ -95,7 +90,74 @@ class LeRobot(Source):
             },
             instructions=self._instructions(index, rows),
             names={name: _leaves(feature.get("names")) for name, feature in self._info.features.items()},
+            times_s=times_s,
         )
+
+    def _listing(self) -> dict[int, Row]:
+        """A recorder that is killed leaves its newest file unfinished, and the others whole."""
+        if not self._shared:
+            return self._keyed(self.root / "meta/episodes.jsonl", {}, "episode_index", "length")
+        found: dict[int, Row] = {}
+        first = self.root / "meta/episodes/chunk-000/file-000.parquet"
+        for file in folders.with_suffix(self.root / "meta/episodes", ".parquet") or [first]:
+            try:
+                self._keyed(file, found, "episode_index", "length")
+            except UserError as error:
+                self.problems.append(str(error))
+        if self.problems and not found:
+            raise UserError(self.problems[0])
+        return found
+
+    def _find_homes(self, data_files: list[Path]) -> dict[int, Path]:
+        """The file of each episode's rows. The listing's pointers are often wrong after a merge, so they only decide
+        between two files that both have it.
+        """
+        holders = collections.defaultdict(list)
+        for file in data_files:
+            try:
+                for index in np.unique(_read_table(file, ["episode_index"]).column(0)).tolist():
+                    holders[index].append(file)
+            except UserError as error:
+                self.problems.append(str(error))
+        homes = {index: files[0] for index, files in holders.items()}
+        for index, files in holders.items():
+            if len(files) > 1 and index in self._episodes:
+                homes[index] = self._path(index, None)
+                if homes[index] not in files:
+                    raise UserError(f"episode {index} has rows in both {files[0]} and {files[1]}; remove one")
+        return homes
+
+    def _check_listing(self, unlisted: int) -> None:
+        """Compare the listing with the rows and with the stated total. Any two that agree are believed."""
+        listed, stated = len(self._episodes), self._info.total_episodes
+        if unlisted and stated == listed:
+            self.notes = [f"{unlisted} episode(s) have rows, but are not listed in meta/episodes and are not read"]
+        elif unlisted:
+            self.problems.append(f"meta/episodes lists {listed} episodes, but data/ has rows for {unlisted} more")
+        elif stated is not None and stated > listed:
+            self.problems.append(f"meta/episodes lists {listed} episodes, but meta/info.json says {stated}")
+
+    def _keyed(self, file: Path, found: dict[int, Row], key: str, *needed: str) -> dict[int, Row]:
+        """Add a table's rows to `found`, by their `key`."""
+        with reading(file):
+            for row in self._lines(file) if file.suffix == ".jsonl" else _read_table(file).to_pylist():
+                row = row | {name: int(row[name]) for name in (key, *needed)}
+                if found.setdefault(row[key], row) != row:
+                    raise UserError(f"{file} lists {key} {row[key]} twice, differently; correct it")
+        return found
+
+    def _lines(self, file: Path) -> Iterator[Row]:
+        *whole, last = file.read_bytes().removeprefix(codecs.BOM_UTF8).split(b"\n")
+        yield from (json.loads(line) for line in whole if line.strip())
+        try:
+            yield from [json.loads(last)] if last.strip() else []
+        except ValueError:
+            self.problems.append(f"{file} ends in an unfinished line")
+
+    def _texts(self, file: Path, key: str) -> dict[int, str]:
+        """pandas stores the task as an unnamed index."""
+        rows = self._keyed(file, {}, key)
+        return {number: str(row.get("task") or row.get("__index_level_0__") or "") for number, row in rows.items()}
 
     def _data_file(self, index: int) -> Path:
         return self._homes.get(index) or self._path(index, None)
@@ -132,49 +194,40 @@ class LeRobot(Source):
         return table.slice(found[0], len(found)) if together else table.take(found)
 
     def _instructions(self, index: int, rows: pa.Table) -> list[str]:
+        listed = _leaves(self._episodes[index].get("tasks"))
         if index in self._annotated or "task_index" not in rows.column_names:
-            return [self._annotated.get(index) or "".join(_leaves(self._episodes[index].get("tasks"))[:1])] * len(rows)
+            return [self._annotated.get(index) or "".join(listed[:1])] * len(rows)
         tasks = rows["task_index"].to_pylist()
         for task in set(tasks) - self._tasks.keys():
             raise UserError(f"it uses task {task}, which meta/tasks does not list")
-        return [self._tasks[task] for task in tasks]
+        said = [self._tasks[task] for task in tasks]
+        # A task may have been reworded in one place. But if both texts are tasks, a merge has mixed up their numbers.
+        if said and self._task_texts.intersection(listed) and set(said).isdisjoint(listed):
+            raise UserError(f"its rows have the task {said[0]!r:.80}, but meta/episodes says {listed[0]!r:.80}")
+        return said
 
     def _images(self, column: pa.ChunkedArray, size: int) -> Iterator[bytes]:
-        for cell in (each or {} for each in column.to_pylist()):
+        for cell in (each.as_py() or {} for each in column):
             with reading(file := self._inside(cell.get("path") or "data")):
                 yield images.compress(cell.get("bytes") or file.read_bytes(), size)
 
-    def _frames(self, index: int, camera: str, size: int) -> Iterator[bytes]:
-        file = self._path(index, camera)
-        if not self._shared:
-            return video.pictures(file, size)
-        with reading(file):
-            line = video.timeline(file, file.stat().st_mtime_ns)
-        (first, total, clash), length = self._places[camera][index], self._episodes[index]["length"]
-        start, end = self._seconds(index, camera)
-        if len(line.ticks) != total:  # the file holds other frames too, so only the timestamps can tell
-            span = (end - start) * self._info.fps if end else len(line.ticks) - (total - length)
-            if clash or abs(span - length) > SLACK_FRAMES or (not end and total != length):
-                raise UserError(f"{file} has {len(line.ticks)} frames for {total} rows, and its timestamps do not fit")
-            first = line.nearest(start)
-        return video.pictures(file, size, line.ticks[first], length)
-
-    def _seconds(self, index: int, camera: str) -> list[float]:
-        return [self._episodes[index].get(f"videos/{camera}/{end}_timestamp") or 0.0 for end in ("from", "to")]
+    def _frames(self, index: int, camera: str, times_s: np.ndarray | None, size: int) -> Iterator[bytes]:
+        place, fps = self._places[camera][index], self._info.fps
+        if times_s is None or not (np.diff(times_s) > 0).all():
+            times_s = np.arange(place.span.rows) / fps
+        return lerobot_videos.pictures(self._path(index, camera), place, fps, times_s - times_s[0], size)
 
     @functools.cached_property
     def _places(self) -> dict[str, dict[int, Place]]:
         """By camera and episode."""
         places: dict[str, dict[int, Place]] = {camera: {} for camera in self._videos}
         for camera, found in places.items():
-            members = collections.defaultdict(list)
-            for index in self.indices:
-                members[self._path(index, camera)].append(index)
-            for order in (sorted(each, key=lambda i: self._seconds(i, camera)) for each in members.values()):
-                ends = np.cumsum([0, *(self._episodes[index]["length"] for index in order)]).tolist()
-                start, end = np.array([self._seconds(index, camera) for index in order]).T * self._info.fps
-                overlaps = np.pad(end[:-1] - start[1:] > SLACK_FRAMES, 1)
-                found |= {i: Place(ends[k], ends[-1], overlaps[k] or overlaps[k + 1]) for k, i in enumerate(order)}
+            spans: dict[Path, dict[int, Span]] = collections.defaultdict(dict)
+            for index, entry in self._episodes.items():
+                start, end = (entry.get(f"videos/{camera}/{side}_timestamp") or 0.0 for side in ("from", "to"))
+                spans[self._path(index, camera)][index] = Span(entry["length"], start, end)
+            for members in spans.values():
+                found |= lerobot_videos.places(members, self._info.fps)
         return places
 
 
@@ -184,21 +237,13 @@ def _read_table(file: Path, columns: list[str] | None = None) -> pa.Table:
         return reader.read(wanted, use_threads=False).select(wanted)
 
 
-def _keyed(files: list[Path], key: str, *needed: str) -> dict[int, Row]:
-    found: dict[int, Row] = {}
-    for file in files:
-        with reading(file):
-            lines = file.read_text(encoding="utf-8-sig").split("\n") if file.suffix == ".jsonl" else None
-            for row in [json.loads(x) for x in lines if x.strip()] if lines else _read_table(file).to_pylist():
-                row = row | {name: int(row[name]) for name in (key, *needed)}
-                if found.setdefault(row[key], row) != row:
-                    raise UserError(f"{file} lists {key} {row[key]} twice, differently; correct it")
-    return found
-
-
-def _texts(file: Path, key: str) -> dict[int, str]:
-    """pandas stores the task as an unnamed index."""
-    return {n: str(row.get("task") or row.get("__index_level_0__") or "") for n, row in _keyed([file], key).items()}
+def _timestamps(rows: pa.Table) -> np.ndarray | None:
+    if "timestamp" not in rows.column_names or not len(rows):
+        return None
+    try:
+        return _numbers(rows["timestamp"])[:, 0].astype(np.float64)
+    except (ValueError, TypeError):
+        raise UserError("'timestamp' must hold a number of seconds in each row") from None
 
 
 def _numbers(column: pa.ChunkedArray) -> np.ndarray:

@@ -14,6 +14,7 @@ from google.protobuf import descriptor_pb2, message, message_factory
 
 from egolap.data import images
 from egolap.data.sources.source import Recording, Source, reading
+from egolap.errors import UserError
 
 HEADER, CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
 SHARDS = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -56,7 +57,10 @@ class Rlds(Source):
     def read(self, index: int) -> Recording:
         file = self._shards[shard := self._shard(index)]
         with reading(file, message.DecodeError, struct.error), file.open("rb") as stream:
-            start, size = self._offsets(file)[index - self._starts[shard]]
+            records, listed = self._offsets(file), self._starts[shard + 1] - self._starts[shard]
+            if len(records) > listed:
+                raise UserError(f"{file} has {len(records)} episodes, but dataset_info.json says {listed}; correct it")
+            start, size = records[index - self._starts[shard]]
             stream.seek(start)
             payload = stream.read(size)
             if CHECKSUM.unpack(stream.read(CHECKSUM.size))[0] != _masked_crc(payload):

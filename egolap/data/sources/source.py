@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
+from jaxtyping import Float
 
 from egolap.errors import UserError
 
@@ -24,6 +25,8 @@ class Recording:
     cameras: Mapping[str, Pictures]
     instructions: Sequence[str]  # one for each frame
     names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of a column's values, where they are given
+    times_s: Float[np.ndarray, " T"] | None = None  # of each frame, if the format stamps them
+    intrinsics: Float[np.ndarray, "3 3"] | None = None  # of the base camera, if the format records them
 
 
 class Source(abc.ABC):
@@ -32,6 +35,7 @@ class Source(abc.ABC):
     indices: Sequence[int]
     absent: Sequence[str] = ()  # cameras that are declared, but have no files at all
     notes: Sequence[str] = ()  # what is there, but is not read
+    problems: Sequence[str] = ()  # damage or contradictions by which episodes are lost
     stamp = ""  # changes when metadata that all episodes share does
 
     @abc.abstractmethod

@@ -1,8 +1,6 @@
 """Video frames as JPEG. They stay in YUV throughout, which halves the work."""
 
-import bisect
 import functools
-import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,49 +9,95 @@ import av
 import numpy as np
 import simplejpeg
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
+from jaxtyping import Float, Int
 
 from egolap.data import images
 from egolap.data.sources.source import reading
+from egolap.errors import UserError
 
 
 class Timeline(NamedTuple):
     """When each frame of a video is shown, in order."""
 
-    ticks: list[int]
-    seconds_per_tick: float
+    ticks: Int[np.ndarray, " frames"]
+    seconds: Float[np.ndarray, " frames"]  # from the first
 
-    def nearest(self, seconds: float) -> int:
-        tick = self.ticks[0] + seconds / self.seconds_per_tick
-        after = bisect.bisect_left(self.ticks, tick)
-        return min(range(max(0, after - 1), min(after + 1, len(self.ticks))), key=lambda i: abs(self.ticks[i] - tick))
+    def nearest(self, seconds: Float[np.ndarray, " T"]) -> Int[np.ndarray, " T"]:
+        return np.searchsorted((self.seconds[1:] + self.seconds[:-1]) / 2, seconds)
+
+    def runs_at(self, fps: float) -> bool:
+        return bool(abs(self.seconds[-1] * fps - (len(self.seconds) - 1)) < 0.01 * len(self.seconds))
+
+
+class Orientation(NamedTuple):
+    """How a player turns and mirrors the stored picture: it transposes, and then steps through rows and columns."""
+
+    transposed: bool = False
+    down: int = 1
+    across: int = 1
+
+    def apply(self, plane: np.ndarray) -> np.ndarray:
+        if self == Orientation():
+            return plane
+        return np.ascontiguousarray((plane.T if self.transposed else plane)[:: self.down, :: self.across])
+
+
+def timeline(file: Path) -> Timeline:
+    """Read from the packets, without decoding."""
+    with reading(file, av.FFmpegError):
+        return _timeline(file, file.stat().st_mtime_ns)
 
 
 @functools.lru_cache(16)
-def timeline(file: Path, modified: int) -> Timeline:
-    """Read from the packets, without decoding. `modified` keeps the cache from outliving the file."""
-    with reading(file, av.FFmpegError), av.open(file) as video:
-        ticks = sorted(p.pts for p in video.demux(video=0) if p.pts is not None and not p.is_discard)
-        return Timeline([ticks[0], *ticks[1:]], float(video.streams.video[0].time_base or 0))
+def _timeline(file: Path, modified: int) -> Timeline:
+    """`modified` keeps the cache from outliving the file."""
+    with av.open(file) as video:
+        ticks = np.sort([p.pts for p in video.demux(video=0) if p.pts is not None and not p.is_discard])
+        return Timeline(ticks, (ticks - ticks[0]) * float(video.streams.video[0].time_base or 0))
 
 
-def pictures(file: Path, size: int, first_tick: int | None = None, count: int | None = None) -> Iterator[bytes]:
+def pictures(file: Path, size: int, ticks: Int[np.ndarray, " T"] | None = None) -> Iterator[bytes]:
+    """Every frame, or those that are shown at `ticks`, which never fall."""
     with reading(file, av.FFmpegError), av.open(file) as video:
         stream = video.streams.video[0]
         stream.codec_context.thread_count = 1  # each core has an episode of its own
         frames = video.decode(stream)
-        if first_tick is not None:
-            video.seek(first_tick, stream=stream)
-            frames = (frame for frame in frames if (frame.pts or 0) >= first_tick)
-        yield from compress(itertools.islice(frames, count), size)
+        if ticks is not None:
+            video.seek(int(ticks[0]), stream=stream)
+        yield from compress(frames if ticks is None else _shown_at(frames, ticks), size)
 
 
 def compress(frames: Iterable[av.VideoFrame], size: int) -> Iterator[bytes]:
-    scaler = VideoReformatter()
+    """Each frame as a player shows it."""
+    scaler, orientation = VideoReformatter(), None
     for frame in frames:
+        orientation = orientation or _orientation(frame)
         width, height = images.fit(frame.width, frame.height, min(size, max(frame.width, frame.height)))
         small: Any = scaler.reformat(
             frame, width, height, "yuv420p", dst_colorspace=Colorspace.ITU601, interpolation="AREA",
             src_color_range=frame.color_range, dst_color_range=ColorRange.JPEG, threads=1,
         )  # fmt: skip
         planes = (np.frombuffer(p, np.uint8).reshape(p.height, -1)[:, : p.width] for p in small.planes)
-        yield simplejpeg.encode_jpeg_yuv_planes(*planes, quality=images.QUALITY)
+        yield simplejpeg.encode_jpeg_yuv_planes(*map(orientation.apply, planes), quality=images.QUALITY)
+
+
+def _shown_at(frames: Iterable[av.VideoFrame], ticks: Int[np.ndarray, " T"]) -> Iterator[av.VideoFrame]:
+    """A frame that cannot be decoded ends them, so that no later one takes its place."""
+    done = 0
+    for frame in frames:
+        while done < len(ticks) and frame.pts == ticks[done]:
+            done += 1
+            yield frame
+        if done == len(ticks) or (frame.pts or 0) > ticks[done]:
+            return
+
+
+def _orientation(frame: av.VideoFrame) -> Orientation:
+    """From FFmpeg's display matrix, which takes the pixel (x, y) to (a x + c y, b x + d y)."""
+    matrix: Any = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return Orientation()
+    a, b, _, c, d = np.sign(np.frombuffer(matrix, np.int32)[:5]).tolist()
+    if (a or d) and (b or c):
+        raise UserError(f"its video asks for a rotation of {frame.rotation}°; encode it again, upright")
+    return Orientation(transposed=bool(b), down=b or d or 1, across=a or c or 1)
