@@ -74,14 +74,18 @@ class Policy:
     ) -> None:
         found = manifest.find(checkpoint, best=True)
         self.card, self._codec = found.card, Codec(found.card.tokenizer, found.card.conventions)
-        if not (self.card.has_expert or (text_only and self.card.speaks)):
+        weights = store.load(found.folder / manifest.WEIGHTS, dtype=precision)
+        has_expert = self.card.has_expert
+        if has_expert and found.format == 1:  # it does not say so, but this kernel is zero until the expert is trained
+            has_expert = weights["expert.norm.kernel"].any()
+        if not (has_expert or (text_only and self.card.speaks)):
             raise UserError(
                 f"{checkpoint} has no action expert that was trained; "
                 "run `egolap pretrain --init` on it first, with flow_weight above 0"
             )
         self.robots = contract.named(self.card.embodiments, embodiment)
         self._limits = _limits(self.robots, top_speed, top_turn_rate)
-        self._weights = jax.device_put(store.load(found.folder / manifest.WEIGHTS, dtype=precision))
+        self._weights = jax.device_put(weights)
         self._rng, self._noise, self._text_only = np.random.default_rng(seed), noise, text_only
         self._cameras = max(len(robot.cameras) for robot in self.robots.values())
         widest = (self._prompt("", robot.frame, np.ones(robot.state_size)) for robot in self.robots.values())

@@ -10,6 +10,7 @@ from commands import TESTS, here, rows
 
 from egolap.checkpoints import manifest, store
 from egolap.errors import UserError
+from egolap.model.weights import from_scratch
 from egolap.policy import Policy
 from egolap.runs.records import read_rollouts
 
@@ -34,6 +35,16 @@ def test_a_checkpoint_serves_and_evaluates_as_it_did(expected):
     found = here("eval", "sft")
     assert {key: found[key] for key in expected["eval"]} == pytest.approx(expected["eval"], rel=1e-3)
     assert here("status", "rl-killed")["checkpoint_step"] == 20 and here("report", "rl-killed")["findings"]
+
+
+def test_a_checkpoint_whose_expert_was_never_trained_is_not_served(expected, monkeypatch):
+    """Format 1 does not record it. Such an expert still has its first weights."""
+    weights = store.load(manifest.find("sft").folder / "weights")
+    first = from_scratch(manifest.find("sft").card.model, {0: 0.0}, seed=0)
+    untrained = weights | {name: value for name, value in first.items() if name.startswith("expert.")}
+    monkeypatch.setattr(store, "load", lambda *_, **__: untrained)
+    with pytest.raises(UserError, match="no action expert that was trained"):
+        Policy("sft")
 
 
 def test_killed_pretraining_resumes_by_the_same_command(expected, tmp_path):

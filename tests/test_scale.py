@@ -59,9 +59,8 @@ def test_eight_devices_then_two_hosts_give_the_one_device_gradients(grpo, unbrok
         "sampler.devices=2",
     )
     plain.assert_close(gradient_average(tmp_path, 2), gradient_average(unbroken(), 2))
-    assert (
-        "learner.devices changes from 8 to 1" in egolap(*grpo, "--out", tmp_path, "steps=4", "learner.hosts=2").stderr
-    )
+    two_hosts = "learner.hosts=2", "learner.devices=1", "learner.fsdp=0", "sampler.devices=1", "fleet.actors=1"
+    assert "learner.devices changes from 8 to 1" in egolap(*grpo, "--out", tmp_path, "steps=4", *two_hosts).stderr
     plain.assert_close(gradient_average(tmp_path, 4), gradient_average(unbroken(), 4))
 
 

@@ -86,6 +86,7 @@ class Card(Settings):
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
     folder: epath.Path
+    format: int
     step: int
     weights_digest: str
     card: Card
@@ -107,9 +108,13 @@ class Checkpoint:
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             check_not_pruned(folder)
             raise DamagedError(f"{folder} is damaged: {MANIFEST} or {TOKENIZER} is unreadable") from None
-        digests = fields["files"]
         return cls(
-            folder=folder, step=fields["step"], weights_digest=fields["weights_digest"], card=card, digests=digests
+            folder=folder,
+            format=fields["format"],
+            step=fields["step"],
+            weights_digest=fields["weights_digest"],
+            card=card,
+            digests=fields["files"],
         )
 
     def verify(self, state: bool, committed: bool = True) -> Self:

@@ -54,8 +54,9 @@ class Reader:
                 f"openpi's files omit the prompt and chunk length; pass --like and one of {', '.join(RELEASES)}"
             )
         self._folder, self._like, self._orbax = folder, like, ocp.PyTreeCheckpointHandler()
+        self._params = store.orbax_path(files.path(folder / "params"))
         try:
-            tree = self._orbax.metadata(files.path(folder / "params")).tree
+            tree = self._orbax.metadata(self._params).tree
         except (OSError, ValueError, KeyError):
             raise UserError(f"{folder / 'params'} is not a whole Orbax checkpoint; complete the download") from None
         entries = [([part.key for part in path], leaf) for path, leaf in jax.tree.leaves_with_path(tree)]
@@ -98,7 +99,7 @@ class Reader:
         wanted, how = (_nested({tuple(path): leaf}) for leaf in (entry, ocp.RestoreArgs(np.ndarray)))
         try:
             request = ocp.args.PyTreeRestore(wanted, restore_args=how, partial_restore=True)
-            return jax.tree.leaves(self._orbax.restore(files.path(self._folder / "params"), args=request))[0]
+            return jax.tree.leaves(self._orbax.restore(self._params, args=request))[0]
         except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception
             raise UserError(f"{self._folder}: {name} is damaged; complete the download") from error
 

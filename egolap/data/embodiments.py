@@ -10,7 +10,6 @@ from egolap.config.model import ARM_ACTION, ARM_STATE
 from egolap.data.dataset import Dataset
 from egolap.data.episode import Camera
 from egolap.data.statistics import Range, Statistics
-from egolap.language import frames
 from egolap.language.prompt import Frame
 
 States = Float[np.ndarray, "*shape state"]
@@ -34,8 +33,6 @@ class Embodiment(Settings):
     """Whether the expert learnt actions that were clipped to `statistics`, as in checkpoint format 1."""
     tool_axes: dict[str, str] = {}
     """The spec's `forward` and `down`, by the recorded pose that they apply to."""
-    uprightness: Range | None = None
-    """The range of `uprightness` in training."""
     datasets: list[str] = []
     """Digests of the datasets that it was pre-trained on."""
 
@@ -67,12 +64,6 @@ class Embodiment(Settings):
         return self.statistics.actions.restore(used.clip(-1, 1) if self.clipped else used)
 
 
-def uprightness(states: States) -> Float[np.ndarray, "*shape arms"]:
-    """The vertical part of each tool's up axis: 1 if the gripper points down, and -1 if it points up."""
-    arms = states.reshape(*states.shape[:-1], -1, ARM_STATE)
-    return frames.from_six_d(arms[..., 3:9].astype(float))[..., 2, 2]
-
-
 def measure_statistics(datasets: Sequence[Dataset]) -> Statistics:
     """Statistics that suit all of `datasets`, and under which no motion is lost."""
     return Statistics.envelope([_statistics(dataset) for dataset in datasets])
@@ -86,7 +77,6 @@ def describe(dataset: Dataset, statistics: Statistics) -> Embodiment:
         statistics=statistics,
         category=dataset.info.category,
         tool_axes=dataset.tool_axes,
-        uprightness=Range.of(uprightness(dataset.motion_sample.states)),
         datasets=[dataset.digest],
     )
 

@@ -118,7 +118,7 @@ def prepare(
         notes = [*found.problems, *found.notes, *recording.notes]
         writing.finish(work / "set", written, found.spec, name=name, notes=notes)
         (work / "set" / SPEC_FILE).write_text(found.spec.model_dump_json(indent=1), encoding="utf-8")
-        (work / "set").rename(out)
+        files.publish(work / "set", out)
     return dataset.Dataset(out)
 
 
