@@ -21,7 +21,7 @@ from egolap.data.images import letterbox
 from egolap.errors import UserError
 from egolap.language.grammar import Invalid
 from egolap.language.prompt import Frame, write_prompt
-from egolap.language.tokens import MAX_PROMPT_TOKENS, Codec
+from egolap.language.tokens import MAX_PROMPT_TOKENS, Tokenizer
 from egolap.model import decoding, expert, trunk, vision
 from egolap.model.layers import Weights
 from egolap.request import Images, Request, checked
@@ -49,7 +49,7 @@ class Observed(NamedTuple):
     prompt: list[int]
 
 
-def encode(model: ModelConfig, weights: Weights, views: loader.Views) -> trunk.Prefix:
+def encode(model: ModelConfig, weights: Weights, views: loader.ObservationBatch) -> trunk.Prefix:
     return trunk.encode_prefix(model.trunk, weights, vision.observe(model.vision, weights, *views))
 
 
@@ -73,17 +73,17 @@ class Policy:
         text_only: bool = False,
     ) -> None:
         found = manifest.find(checkpoint, best=True)
-        self.card, self._codec = found.card, Codec(found.card.tokenizer, found.card.conventions)
+        self.metadata, self._tokenizer = found.metadata, Tokenizer(found.metadata.tokenizer, found.metadata.conventions)
         weights = store.load(found.folder / manifest.WEIGHTS, dtype=precision)
-        has_expert = self.card.has_expert
+        has_expert = self.metadata.has_expert
         if has_expert and found.format == 1:  # it does not say so, but this kernel is zero until the expert is trained
             has_expert = weights["expert.norm.kernel"].any()
-        if not (has_expert or (text_only and self.card.speaks)):
+        if not (has_expert or (text_only and self.metadata.has_language_actions)):
             raise UserError(
                 f"{checkpoint} has no action expert that was trained; "
                 "run `egolap pretrain --init` on it first, with flow_weight above 0"
             )
-        self.robots = contract.named(self.card.embodiments, embodiment)
+        self.robots = contract.named(self.metadata.embodiments, embodiment)
         self._limits = _limits(self.robots, top_speed, top_turn_rate)
         self._weights = jax.device_put(weights)
         self._rng, self._noise, self._text_only = np.random.default_rng(seed), noise, text_only
@@ -92,7 +92,7 @@ class Policy:
         usual = max(map(len, widest)) + instruction_tokens
         self._rooms = usual, max(usual, LONG_PROMPT_TOKENS), max(usual, MAX_PROMPT_TOKENS)
         self._turns: dict[tuple[tuple[int, ...], Mode | None], threading.Lock] = {}
-        model = self.card.model
+        model = self.metadata.model
         self._encode = jax.jit(functools.partial(encode, model))
         self._integrate = jax.jit(functools.partial(expert.integrate, model))
         self._decode = jax.jit(functools.partial(decoding.decode, model.trunk, temperature=1.0))
@@ -100,13 +100,13 @@ class Policy:
     @property
     def modes(self) -> list[Mode]:
         """The kinds of text that this checkpoint can give."""
-        if not self.card.speaks:
+        if not self.metadata.has_language_actions:
             return []
-        return ["action", "reasoning"] if self.card.conventions.reason_marker else ["action"]
+        return ["action", "reasoning"] if self.metadata.conventions.reason_marker else ["action"]
 
     def frame_of(self, robot: Embodiment) -> Frame | None:
         """The frame of a robot's chunks. An imported π0.5's may be joint speeds, and so have none."""
-        return robot.frame if robot.native or self.card.pretrained else None
+        return robot.frame if robot.native or self.metadata.pretrained else None
 
     def infer(
         self,
@@ -130,7 +130,7 @@ class Policy:
             return []
         seeds = [each.request.seed for each in batch]
         streams = [self._rng if seed is None else np.random.default_rng(seed) for seed in seeds]
-        noise = np.stack([rng.standard_normal(self.card.model.expert.chunk, np.float32) for rng in streams])
+        noise = np.stack([rng.standard_normal(self.metadata.model.expert.chunk, np.float32) for rng in streams])
         views = self._views([each.pixels for each in batch], [each.prompt for each in batch])
         chunks, texts = self._run(views, self._noise * noise, mode)
         if not np.isfinite(chunks).all():
@@ -139,16 +139,16 @@ class Policy:
 
     def compile(self) -> None:
         """Compiles for the usual prompt length now, so that no such request has to wait for it."""
-        size = self.card.model.vision.image_size
-        views = self._views([np.zeros((1, size, size, 3), np.uint8)], [self._codec.prompt("")])
+        size = self.metadata.model.vision.image_size
+        views = self._views([np.zeros((1, size, size, 3), np.uint8)], [self._tokenizer.prompt("")])
         for mode in (None, *self.modes):
-            self._run(views, np.zeros((1, *self.card.model.expert.chunk), np.float32), mode)
+            self._run(views, np.zeros((1, *self.metadata.model.expert.chunk), np.float32), mode)
 
     def _observe(self, request: Request, mode: Mode | None) -> Observed:
         robot = contract.robot_for_request(self.robots, request.state, request.images, request.embodiment)
-        size = self.card.model.vision.image_size
+        size = self.metadata.model.vision.image_size
         pixels = np.stack([letterbox(request.images[camera], size) for camera in CAMERAS if camera in request.images])
-        if robot.native or self.card.pretrained:
+        if robot.native or self.metadata.pretrained:
             state = robot.normalise_state(request.state)
         else:  # openpi neither clips a state nor sets a constant value apart
             limits = robot.statistics.state
@@ -160,7 +160,7 @@ class Policy:
         """The frame that the prompt names, which is one that the model was trained on. `_finish` converts from it."""
         if wanted in (None, robot.frame):
             return robot.frame
-        if not robot.native and self.card.pretrained and wanted == "tool":
+        if not robot.native and self.metadata.pretrained and wanted == "tool":
             return wanted  # LAP learnt to say a motion in either frame, and its chunks stay in the base frame
         if not robot.native or (robot.frame, wanted) not in CONVERTIBLE:
             raise UserError(f"this robot's chunks cannot be given in the {wanted} frame; leave frame_description out")
@@ -169,13 +169,15 @@ class Policy:
         return robot.frame
 
     def _prompt(self, instruction: str, frame: Frame, state: np.ndarray) -> list[int]:
-        return self._codec.prompt(write_prompt(instruction, frame, state, self.card.conventions.prompt))
+        return self._tokenizer.prompt(write_prompt(instruction, frame, state, self.metadata.conventions.prompt))
 
-    def _views(self, pixels: Sequence[np.ndarray], prompts: Sequence[list[int]]) -> loader.Views:
+    def _views(self, pixels: Sequence[np.ndarray], prompts: Sequence[list[int]]) -> loader.ObservationBatch:
         room = min(room for room in self._rooms if room >= max(map(len, prompts)))
-        return loader.Views(*loader.pad(pixels, self._cameras), *loader.pad(prompts, room))
+        return loader.ObservationBatch(*loader.pad(pixels, self._cameras), *loader.pad(prompts, room))
 
-    def _run(self, views: loader.Views, noise: np.ndarray, mode: Mode | None) -> tuple[np.ndarray, list[Text]]:
+    def _run(
+        self, views: loader.ObservationBatch, noise: np.ndarray, mode: Mode | None
+    ) -> tuple[np.ndarray, list[Text]]:
         """Normalised chunks, and texts. Only calls of one shape take turns, so a compilation holds up no others."""
         with self._turns.setdefault((views.prompt.shape, mode), threading.Lock()):
             prefix = self._encode(self._weights, views)
@@ -196,13 +198,13 @@ class Policy:
 
     def _speak(self, prefix: trunk.Prefix, mode: Mode) -> list[Text]:
         greedy = np.full((len(prefix.mask), 1, SamplingConfig(mode=mode).limit), decoding.GREEDY, np.float32)
-        drawn = jax.device_get(self._decode(self._weights, prefix, jnp.array(self._codec.marker(mode)), greedy))
+        drawn = jax.device_get(self._decode(self._weights, prefix, jnp.array(self._tokenizer.marker(mode)), greedy))
         ends, reasoning = (drawn.lengths - drawn.finished)[:, 0], mode == "reasoning"
-        texts = self._codec.decode([ids[:end].tolist() for ids, end in zip(drawn.tokens[:, 0], ends, strict=True)])
+        texts = self._tokenizer.decode([ids[:end].tolist() for ids, end in zip(drawn.tokens[:, 0], ends, strict=True)])
         return [
             (action.strip() if done and not isinstance(action, Invalid) else None, why.strip() if reasoning else None)
             for (why, action), done in zip(
-                (self._codec.split(t, reasoning) for t in texts), drawn.finished[:, 0], strict=True
+                (self._tokenizer.split(t, reasoning) for t in texts), drawn.finished[:, 0], strict=True
             )
         ]
 

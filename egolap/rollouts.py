@@ -14,7 +14,7 @@ class Observation:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Work:
+class RolloutRequest:
     """One unit for a sampler. Its result is a function of this record and the weights, whoever computes it."""
 
     step: int
@@ -25,7 +25,7 @@ class Work:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Probe(Work):
+class Probe(RolloutRequest):
     """Held-out observations. Slot 0 of each group is decoded greedily, and `samples` more are drawn."""
 
     samples: int
@@ -33,7 +33,7 @@ class Probe(Work):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Samples:
+class Completions:
     """One observation's completions. Ids are zero after `lengths`, which count the EOS."""
 
     tokens: Int[np.ndarray, "G T"]
@@ -45,7 +45,7 @@ class Samples:
 class Group:
     """What the learner needs of one observation, apart from the advantages."""
 
-    samples: Samples
+    samples: Completions
     features: Shaped[np.ndarray, "I D"]  # from the frozen vision encoder, so the learner never sees pixels
     prompt: list[int]
     sampler_logprobs: Float[np.ndarray, "G T"]
@@ -55,7 +55,7 @@ class Group:
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeResult:
-    samples: Samples
+    samples: Completions
     flow_loss: float
 
 
@@ -102,7 +102,7 @@ class WeightUpdate:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seat:
+class Peer:
     """A learner process's place among its peers."""
 
     rank: int = 0

@@ -22,7 +22,7 @@ from egolap.data.dataset import Dataset
 from egolap.errors import UserError
 from egolap.evaluation import retrieval
 from egolap.language import grounding
-from egolap.language.tokens import Codec
+from egolap.language.tokens import Tokenizer
 from egolap.sim import camera, demonstrations, demonstrator
 from egolap.sim.tabletop import Tabletop
 from egolap.targets import autoencoder, codecs, fast, oat
@@ -180,9 +180,13 @@ def test_the_grid_trains_compares_and_resumes(tmp_path):
     assert all(
         0 < arm["human_to_robot_mrr"]["mean"] <= 1 and "interval" in arm["flow_loss"] for arm in result["arms"][1:]
     )
-    cards = [manifest.find(tmp_path / "seed-0" / arm).card for arm in arms]
-    assert [(card.actions, len(card.embodiments)) for card in cards] == [("language", 2), ("oat", 1), ("none", 1)]
-    assert len(Codec(cards[0].tokenizer, cards[0].conventions).encode("<loc0001><loc1023>")) == 2
+    all_metadata = [manifest.find(tmp_path / "seed-0" / arm).metadata for arm in arms]
+    assert [(metadata.actions, len(metadata.embodiments)) for metadata in all_metadata] == [
+        ("language", 2),
+        ("oat", 1),
+        ("none", 1),
+    ]
+    assert len(Tokenizer(all_metadata[0].tokenizer, all_metadata[0].conventions).encode("<loc0001><loc1023>")) == 2
     alone = here("retrieve", tmp_path / "seed-0/oat", "--data", tmp_path / "data/all.toml", "--observations", 16)
     assert alone["robot_to_human"]["mrr"] == pytest.approx(result["arms"][1]["robot_to_human_mrr"]["mean"])
     before = snapshot(tmp_path)

@@ -53,12 +53,12 @@ def test_normalisation_keeps_rare_motion_and_a_rarely_closed_gripper(tmp_path):
 
 @given(st.lists(st.floats(-3, 3), min_size=7, max_size=7))
 def test_any_motion_survives_normalisation(first, row):
-    (robot,) = manifest.Checkpoint.open(first / "checkpoints/step-000002").card.embodiments.values()
+    (robot,) = manifest.Checkpoint.open(first / "checkpoints/step-000002").metadata.embodiments.values()
     np.testing.assert_allclose(robot.denormalise(robot.normalise(np.array([row]))), [row], atol=1e-4)
 
 
 def test_fine_tuning_keeps_widens_or_replaces_the_statistics(first, tmp_path):
-    before = manifest.find(first).card.embodiments
+    before = manifest.find(first).metadata.embodiments
     old = before["one-arm"].statistics
     assert robot_of(slide(tmp_path / "slower", speed=0.05), before).statistics == old
     wider = robot_of(slide(tmp_path / "faster", speed=0.13), before).statistics
@@ -73,7 +73,7 @@ def test_fine_tuning_keeps_widens_or_replaces_the_statistics(first, tmp_path):
         "--out",
         tmp_path / "b",
     )
-    (other,) = manifest.find(tmp_path / "b").card.embodiments.values()
+    (other,) = manifest.find(tmp_path / "b").metadata.embodiments.values()
     assert other.statistics.actions.high[0] == pytest.approx(0.4) and other.statistics.state.low[0] > 1.4
 
 
@@ -118,7 +118,7 @@ def test_a_fork_onto_another_robot_serves_that_robot(first, tmp_path):
 def test_episodes_that_were_trained_on_are_never_scored_as_held_out(first, tmp_path):
     with pytest.raises(UserError, match="holds out episode 3, but the checkpoint was trained on it"):
         here("eval", first, "--data", slide(tmp_path / "resplit", holdout_every=3))
-    contract.check_unseen(manifest.find(first).card.trained_episodes, Mixture(slide(tmp_path / "more", 25)))
+    contract.check_unseen(manifest.find(first).metadata.trained_episodes, Mixture(slide(tmp_path / "more", 25)))
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_episodes_that_were_trained_on_are_never_scored_as_held_out(first, tmp_p
     ],
 )
 def test_an_impossible_state_is_refused(first, index, values, message):
-    robots, state = manifest.find(first).card.embodiments, STATE.copy()
+    robots, state = manifest.find(first).metadata.embodiments, STATE.copy()
     assert contract.robot_for_request(robots, state, ["base"]) == robots["one-arm"]
     state[index] = values
     with pytest.raises(UserError, match=message):

@@ -150,7 +150,7 @@ gymnasium.register("Obedient-v0", Obedient)
 )
 def test_an_environment_is_driven_and_filmed_at_its_fractional_rate(monkeypatch, kind, steps, metres, closed):
     monkeypatch.setattr(driving, "Policy", Forward)
-    driver = driving.Driver("", SimConfig(control=kind, max_steps=steps, batch=1, replan_seconds=1))
+    driver = driving.EpisodeRunner("", SimConfig(control=kind, max_steps=steps, batch=1, replan_seconds=1))
     (outcome,) = driver.run(driving.Unit(task="Obedient-v0", seeds=[0], film=True))
     assert outcome.progress == pytest.approx(metres, abs=1e-6) and outcome.success == closed
     with av.open(io.BytesIO(outcome.video)) as video:

@@ -27,7 +27,7 @@ from egolap.data import images, loader
 from egolap.data.dataset import Dataset
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
-from egolap.language.tokens import ECHO, SPECIAL, Codec
+from egolap.language.tokens import ECHO, SPECIAL, Tokenizer
 from egolap.model import expert, tree, vision, weights
 from egolap.policy import encode
 
@@ -37,11 +37,11 @@ PROMPT, MARKER, TEXT = [2, 40, 41, 7, 99], [17], [5, 120, 33, 1]
 
 def load(checkpoint, **options):
     found = manifest.find(checkpoint)
-    return found.card, store.load(found.folder / manifest.WEIGHTS, **options)
+    return found.metadata, store.load(found.folder / manifest.WEIGHTS, **options)
 
 
 def views(pixels, prompt):
-    return loader.Views(*loader.pad([pixels]), *loader.pad([prompt], 8))
+    return loader.ObservationBatch(*loader.pad([pixels]), *loader.pad([prompt], 8))
 
 
 def logprobs(model, tensors, pixels, prompt, marker, text):
@@ -101,14 +101,14 @@ def test_paligemma_comes_in_and_goes_back_bit_for_bit(released, tmp_path, monkey
     folder, network = released
     assert len(list(folder.glob("*.safetensors"))) > 1
     assert here("import", folder, "--out", tmp_path / "in")["parameters"] == network.num_parameters()
-    card, tensors = load(tmp_path / "in")
-    assert (card.model.trunk, card.model.vision) == (MODEL.trunk, MODEL.vision)
+    metadata, tensors = load(tmp_path / "in")
+    assert (metadata.model.trunk, metadata.model.vision) == (MODEL.trunk, MODEL.vision)
     logits = plain.forward(network, pictures(MODEL), PROMPT, MARKER + TEXT).logits[0, -5:-1, :150]
     expected = logits.log_softmax(-1)[range(4), TEXT].detach()
     np.testing.assert_allclose(
-        logprobs(card.model, tensors, pictures(MODEL), PROMPT, MARKER, TEXT), expected, atol=1e-4
+        logprobs(metadata.model, tensors, pictures(MODEL), PROMPT, MARKER, TEXT), expected, atol=1e-4
     )
-    assert max(Codec(card.tokenizer, card.conventions).encode("7 <image>")) < 150
+    assert max(Tokenizer(metadata.tokenizer, metadata.conventions).encode("7 <image>")) < 150
 
     here("export", tmp_path / "in", "--out", tmp_path / "out")
     assert_same_bits(tensors_in(tmp_path / "out"), tensors_in(folder))
@@ -193,13 +193,13 @@ def test_pretraining_starts_from_paligemma_and_adapters_export_merged(released, 
     rl += ["rewards.function=egolap.bench.workloads:arbitrary_cost"]
     here("grpo", *common, *rl, "--init", tmp_path / "sft", "--out", tmp_path / "rl")
     assert here("export", tmp_path / "rl", "--out", tmp_path / "out")["left_out"] == ["expert"]
-    card, start = load(tmp_path / "sft")
+    metadata, start = load(tmp_path / "sft")
     adapters = store.load(manifest.find(tmp_path / "rl").folder / manifest.STATE, ("adapters.",))
     apart = start | {name.removeprefix("adapters."): value for name, value in adapters.items()}
     network = hf.PaliGemmaForConditionalGeneration.from_pretrained(tmp_path / "out")
     found = plain.logprobs(network, pictures(MODEL), PROMPT, MARKER, TEXT).detach().numpy()
-    np.testing.assert_allclose(found, logprobs(card.model, apart, pictures(MODEL), PROMPT, MARKER, TEXT), atol=1e-4)
-    assert np.abs(found - logprobs(card.model, start, pictures(MODEL), PROMPT, MARKER, TEXT)).max() > 0.01
+    np.testing.assert_allclose(found, logprobs(metadata.model, apart, pictures(MODEL), PROMPT, MARKER, TEXT), atol=1e-4)
+    assert np.abs(found - logprobs(metadata.model, start, pictures(MODEL), PROMPT, MARKER, TEXT)).max() > 0.01
 
 
 @pytest.fixture(scope="module")
@@ -218,21 +218,21 @@ def lap(tmp_path_factory):
 
 
 def test_an_openpi_checkpoint_computes_what_openpi_does(lap):
-    (card, tensors), expected = load(lap), np.load(OPENPI / "expected.npz")
+    (metadata, tensors), expected = load(lap), np.load(OPENPI / "expected.npz")
     pixels, ids = expected["pixels"].repeat(8, 1).repeat(8, 2), expected["ids"].tolist()
-    prefix = jax.jit(functools.partial(encode, card.model))(tensors, views(pixels, ids[:9]))
-    actions = jax.jit(functools.partial(expert.integrate, card.model))(tensors, prefix, expected["noise"][None])
+    prefix = jax.jit(functools.partial(encode, metadata.model))(tensors, views(pixels, ids[:9]))
+    actions = jax.jit(functools.partial(expert.integrate, metadata.model))(tensors, prefix, expected["noise"][None])
     np.testing.assert_allclose(actions[0], expected["actions"], atol=1e-3)
-    codec = Codec(card.tokenizer, card.conventions)
-    found = logprobs(card.model, tensors, pixels, ids[:9], codec.marker("action"), ids[9:])
+    codec = Tokenizer(metadata.tokenizer, metadata.conventions)
+    found = logprobs(metadata.model, tensors, pixels, ids[:9], codec.marker("action"), ids[9:])
     np.testing.assert_allclose(found, expected["logprobs"], atol=1e-4)
 
     theirs = sentencepiece.SentencePieceProcessor(str(lap.parent / "words.model"))
     prompt, action = "Task: pick up 杯, State: 0 17 255; Answer: ", "move down 12 cm, close gripper"
     assert codec.prompt(prompt) == theirs.encode(prompt, add_bos=True)
     assert codec.target(action, "unused")[0] == [ECHO, *theirs.encode(action, add_eos=True)]
-    assert card.conventions.rotation_step_deg == 10
-    np.testing.assert_allclose(card.embodiments["one-arm"].statistics.actions.low, -0.1 * np.arange(1, 8))
+    assert metadata.conventions.rotation_step_deg == 10
+    np.testing.assert_allclose(metadata.embodiments["one-arm"].statistics.actions.low, -0.1 * np.arange(1, 8))
 
 
 def test_sampling_with_no_marker_matches_transformers():
@@ -248,7 +248,7 @@ def test_the_openpi_layout_round_trips_and_lap_trains_on(lap, tmp_path):
     here("export", lap, "--format", "openpi", "--out", tmp_path / "out")
     here("import", tmp_path / "out", "--out", tmp_path / "again")
     first, second = manifest.find(lap), manifest.find(tmp_path / "again")
-    assert (first.weights_digest, first.card) == (second.weights_digest, second.card)
+    assert (first.weights_digest, first.metadata) == (second.weights_digest, second.metadata)
     with pytest.raises(UserError, match="pass --like"):
         here("import", OPENPI, "--out", tmp_path / "no")
 
@@ -266,10 +266,10 @@ def test_the_openpi_layout_round_trips_and_lap_trains_on(lap, tmp_path):
         tmp_path / "sft",
     )
     assert rows(tmp_path / "sft")[0]["flow_loss"] > 0
-    card = manifest.find(tmp_path / "sft").card
-    encoder = card.encoder(Mixture(tmp_path / "set"))
-    window, limits = Dataset(tmp_path / "set").train[0], card.embodiments["one-arm"].statistics.actions
-    np.testing.assert_allclose(limits.restore(encoder.actions(window))[:, 2], -np.arange(1, 17) / 160, atol=1e-6)
+    metadata = manifest.find(tmp_path / "sft").metadata
+    processor = metadata.processor(Mixture(tmp_path / "set"))
+    window, limits = Dataset(tmp_path / "set").train[0], metadata.embodiments["one-arm"].statistics.actions
+    np.testing.assert_allclose(limits.restore(processor.actions(window))[:, 2], -np.arange(1, 17) / 160, atol=1e-6)
 
 
 @pytest.mark.peers
@@ -333,11 +333,11 @@ def test_paligemma_at_full_size(tmp_path):
     assert not places
     shutil.rmtree(tmp_path / "out")
     shutil.rmtree(tmp_path / "source")
-    card, tensors = load(tmp_path / "in", place=lambda _: jax.sharding.SingleDeviceSharding(jax.devices()[0]))
+    metadata, tensors = load(tmp_path / "in", place=lambda _: jax.sharding.SingleDeviceSharding(jax.devices()[0]))
     shutil.rmtree(tmp_path / "in")
-    assert weights.count(weights.part(card.model, "vision", "trunk")) == 2_923_335_408
+    assert weights.count(weights.part(metadata.model, "vision", "trunk")) == 2_923_335_408
     error = np.abs(
-        logprobs(card.model, tensors, pixels, PROMPT, MARKER, TEXT) - logits.log_softmax(-1)[range(4), TEXT].numpy()
+        logprobs(metadata.model, tensors, pixels, PROMPT, MARKER, TEXT) - logits.log_softmax(-1)[range(4), TEXT].numpy()
     )
     print("GiB to import and export", heaps, "largest error", error.max())
     assert error.max() < 1e-4 and max(heaps) < 8

@@ -14,11 +14,11 @@ from commands import egolap, here
 from egolap import files
 from egolap.actors.sampler import Sampler
 from egolap.checkpoints import manifest
+from egolap.cluster.fleet import Fleet
+from egolap.cluster.workers import Backend
 from egolap.config.jobs import GrpoConfig
 from egolap.errors import JobError
-from egolap.orchestrator.fleet import Fleet
 from egolap.orchestrator.versions import Versions
-from egolap.orchestrator.workers import Site
 from egolap.runs.folder import RunFolder
 from egolap.sim.tabletop import Tabletop
 from egolap.training import optimizer, sync
@@ -118,14 +118,14 @@ class Mirror:
 @pytest.mark.parametrize("first_asked", [1, 2])
 def test_after_a_rollback_an_idle_actor_drops_the_lost_weights(first_asked):
     def published(*values):
-        versions, previous = Versions(Site(), staleness=2), None
+        versions, previous = Versions(Backend(), staleness=2), None
         for number, value in enumerate(values):
             version = sync.Version(number, {"w": np.full(1000, value, np.float32)})
             versions.publish(sync.encode(version, previous))
             previous = version
         return versions
 
-    with contextlib.closing(Fleet(Site(), GrpoConfig(), Mirror, "")) as fleet:
+    with contextlib.closing(Fleet(Backend(), GrpoConfig(), Mirror, "")) as fleet:
 
         def ask(weights):
             return fleet.gather(fleet.submit(Mirror.sample, [None], weights, first=False), lambda: None)

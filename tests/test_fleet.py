@@ -13,7 +13,7 @@ import psutil
 import pytest
 from commands import alive, egolap, finish, here, launch, outcome, role_pid, rows, wait_for
 
-from egolap.orchestrator.workers import LocalWorker, WorkerLostError
+from egolap.cluster.workers import LocalWorker, WorkerLostError
 
 long = pytest.mark.long
 ROLES = ["driver", "learner 0", "actor 0", "reward service"]

@@ -291,11 +291,16 @@ def test_abc_mcap_with_a_clock_for_each_topic(tmp_path, codec):
     """
     state, text = protobuf("State", position="DOUBLE", pose="DOUBLE"), protobuf("Text", data="STRING")
     picture, start = protobuf("Video", data="BYTES", format="STRING"), 1_743_701_335 * 10**9
-    encoder = av.CodecContext.create("libx264" if codec == "h264" else "libx265", "w")
-    encoder.width, encoder.height, encoder.pix_fmt, encoder.time_base = 64, 64, "yuv420p", fractions.Fraction(1, 20)
-    encoder.options = {"tune": "zerolatency", "x265-params": "log-level=none"}
+    processor = av.CodecContext.create("libx264" if codec == "h264" else "libx265", "w")
+    processor.width, processor.height, processor.pix_fmt, processor.time_base = (
+        64,
+        64,
+        "yuv420p",
+        fractions.Fraction(1, 20),
+    )
+    processor.options = {"tune": "zerolatency", "x265-params": "log-level=none"}
     shown = [av.VideoFrame.from_ndarray(np.full((64, 64, 3), 30 + 3 * i, np.uint8)) for i in range(60)]
-    packets = [bytes(packet) for frame in (*shown, None) for packet in encoder.encode(frame)]
+    packets = [bytes(packet) for frame in (*shown, None) for packet in processor.encode(frame)]
     (folder := tmp_path / "data/train/lift/episode_1").mkdir(parents=True)
     with Writer(str(folder / "episode.mcap")) as log:
         log.write_message("/instruction", text(data="lower both"), start)
@@ -340,5 +345,5 @@ def test_a_mixture_fills_batches_by_share_whatever_the_sizes(lerobot, sft, tmp_p
         assert collections.Counter(window.dataset for window in drawn[first : first + 8]) == {"abc": 6, "droid": 2}
     small = [(window.episode, window.frame) for window in drawn if window.dataset == "droid"]
     assert sorted(small) == [(window.episode, window.frame) for window in mixture.sets["droid"].train]
-    assert [mixture.heldout[i].dataset for i in mixture.heldout.spread(8)] == ["abc"] * 6 + ["droid"] * 2
-    assert mixture.heldout.spread(10**6) == list(range(len(mixture.heldout)))
+    assert [mixture.heldout[i].dataset for i in mixture.heldout.evenly_spaced(8)] == ["abc"] * 6 + ["droid"] * 2
+    assert mixture.heldout.evenly_spaced(10**6) == list(range(len(mixture.heldout)))

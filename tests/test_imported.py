@@ -14,7 +14,7 @@ from egolap.conversion import openpi
 from egolap.conversion.vocabulary import read_tokenizer
 from egolap.errors import UserError
 from egolap.language.grounding import LOCATIONS
-from egolap.language.tokens import SPECIAL, Codec
+from egolap.language.tokens import SPECIAL, Tokenizer
 from egolap.policy import Policy, Request
 from egolap.serving import protocol
 
@@ -50,7 +50,7 @@ def imported(folder, like, state, actions):
 
 def test_each_location_is_one_token_that_the_model_has(tmp_path):
     tokenizer = read_tokenizer(write_tokenizer(tmp_path / "tokenizer.json", LOCATIONS))
-    codec = Codec(tokenizer.to_str(), Conventions())
+    codec = Tokenizer(tokenizer.to_str(), Conventions())
     ids = codec.encode("cup<loc0000><loc1023>.")
     assert len(ids) == 6 and ids[3:5] == [259, 259 + 1023] and codec.size == 259 + 1024
     assert codec.decode([ids]) == ["cup<loc0000><loc1023>."]
@@ -83,13 +83,13 @@ def test_an_imported_pi05_is_normalised_as_openpi_does_it_and_comes_back_whole(t
     model = imported(tmp_path, "pi05_base", moving(3, 4), moving(4, 5))
     here("export", model, "--format", "openpi", "--out", tmp_path / "out")
     here("import", tmp_path / "out", "--out", tmp_path / "again")
-    assert manifest.find(tmp_path / "again").card == manifest.find(model).card
+    assert manifest.find(tmp_path / "again").metadata == manifest.find(model).metadata
     policy, prompts = Policy(model), []
     monkeypatch.setattr(policy, "_encode", lambda _, views: prompts.append(views.prompt[views.prompt_mask].tolist()))
     monkeypatch.setattr(policy, "_integrate", lambda _, __, noise: 0 * noise + 5)
     request = Request("go", IMAGES, np.array([-0.7, 0.26, 0.9, 0]))
     (answer,) = policy.answer([request])
-    text = Codec(policy.card.tokenizer, policy.card.conventions).decode(prompts)
+    text = Tokenizer(policy.metadata.tokenizer, policy.metadata.conventions).decode(prompts)
     assert text == ["<bos>Task: go, State: -1 194 255 0;\nAction: "]
     np.testing.assert_allclose(answer.actions, [[2.5] * 4 + [0]] * 50)
     described = protocol.metadata(policy)["embodiments"]["robot"]
@@ -105,7 +105,7 @@ def test_laps_chunks_are_in_the_base_frame_whatever_its_prompt_says(tmp_path, mo
     monkeypatch.setattr(policy, "_encode", lambda _, views: prompts.append(views.prompt[views.prompt_mask].tolist()))
     monkeypatch.setattr(policy, "_integrate", lambda _, __, noise: 0 * noise + 3)
     (answer,) = policy.answer([Request("go", IMAGES, np.array([0, 0, 0, 0, 1, 0, -1, 0, 0, 0]), frame="tool")])
-    assert "end-effector frame" in Codec(policy.card.tokenizer, policy.card.conventions).decode(prompts)[0]
+    assert "end-effector frame" in Tokenizer(policy.metadata.tokenizer, policy.metadata.conventions).decode(prompts)[0]
     assert answer.frame == "base"
     np.testing.assert_allclose(answer.actions, [[1.5] * 6 + [0]] * 16)
 
@@ -113,9 +113,9 @@ def test_laps_chunks_are_in_the_base_frame_whatever_its_prompt_says(tmp_path, mo
 def test_an_export_that_does_not_say_whether_it_clipped_is_one_that_did(sft, tmp_path):
     here("export", sft, "--format", "openpi", "--out", tmp_path / "out")
     here("import", tmp_path / "out", "--out", tmp_path / "new")
-    assert manifest.find(tmp_path / "new").card == manifest.find(sft).card
-    card = json.loads((tmp_path / "out/egolap.json").read_text())
-    assert card["embodiments"]["two-arm"].pop("clipped") is False
-    (tmp_path / "out/egolap.json").write_text(json.dumps(card))
+    assert manifest.find(tmp_path / "new").metadata == manifest.find(sft).metadata
+    metadata = json.loads((tmp_path / "out/egolap.json").read_text())
+    assert metadata["embodiments"]["two-arm"].pop("clipped") is False
+    (tmp_path / "out/egolap.json").write_text(json.dumps(metadata))
     here("import", tmp_path / "out", "--out", tmp_path / "old")
-    assert manifest.find(tmp_path / "old").card.embodiments["two-arm"].clipped
+    assert manifest.find(tmp_path / "old").metadata.embodiments["two-arm"].clipped

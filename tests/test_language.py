@@ -10,7 +10,7 @@ from egolap.language.grammar import Invalid
 
 LAP = Conventions(rotation_step_deg=10)
 ARM = st.tuples(*[st.floats(-300, 300)] * 3, *[st.floats(-180, 180)] * 3, st.floats(0, 1))
-CODEC = tokens.Codec(tokens.fit_tokenizer(["put the cup down", "it is heavy"], Conventions(), 700), Conventions())
+CODEC = tokens.Tokenizer(tokens.fit_tokenizer(["put the cup down", "it is heavy"], Conventions(), 700), Conventions())
 
 
 @pytest.mark.parametrize(

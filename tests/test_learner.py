@@ -13,7 +13,7 @@ from egolap.config.jobs import GrpoConfig, LossConfig, OptimizerConfig
 from egolap.learner import gradients, loss
 from egolap.model import vision, weights
 from egolap.pretrain.trainer import moving_average
-from egolap.rollouts import Group, Samples
+from egolap.rollouts import Completions, Group
 from egolap.training import optimizer
 from egolap.training.mesh import Mesh
 
@@ -33,7 +33,7 @@ def batch():
         now = [plain.logprobs(network, pixels, prompt, MARKER, ids, TEMPERATURE).detach().numpy() for ids in tokens]
         sampler, reference = np.array(now) + rng.normal(0, 0.3, (2, 8, 5)).astype(np.float32)
         features = jax.jit(functools.partial(vision.encode_images, MODEL.vision))(HOST, pixels[None].astype(np.float32))
-        samples = Samples(tokens=tokens, lengths=lengths, finished=lengths > 0)
+        samples = Completions(tokens=tokens, lengths=lengths, finished=lengths > 0)
         group = Group(
             samples=samples, features=np.array(features[0]), prompt=prompt,
             sampler_logprobs=sampler, reference_logprobs=reference,

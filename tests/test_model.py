@@ -13,7 +13,7 @@ from plain import MODEL
 
 from egolap.config.jobs import PretrainConfig, RoleConfig
 from egolap.config.model import ModelConfig
-from egolap.data.loader import Views
+from egolap.data.loader import ObservationBatch
 from egolap.language.tokens import EOS
 from egolap.model import decoding, expert, head, tree, weights
 from egolap.model.layers import scope
@@ -28,7 +28,7 @@ HOST["trunk.embedding"][EOS] *= 4  # so that some completions end early
 WEIGHTS = jax.device_put(HOST)
 MARKER = [7, 9]
 # The second observation has a shorter prompt and no middle camera; what lies under its masks is junk.
-VIEWS = Views(
+VIEWS = ObservationBatch(
     pixels=RNG.integers(0, 256, (2, 3, 12, 12, 3), np.uint8),
     cameras=np.array([[1, 1, 1], [1, 0, 1]], bool),
     prompt=RNG.integers(3, 150, (2, 8)),

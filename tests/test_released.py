@@ -40,7 +40,7 @@ def test_a_checkpoint_serves_and_evaluates_as_it_did(expected):
 def test_a_checkpoint_whose_expert_was_never_trained_is_not_served(expected, monkeypatch):
     """Format 1 does not record it. Such an expert still has its first weights."""
     weights = store.load(manifest.find("sft").folder / "weights")
-    first = from_scratch(manifest.find("sft").card.model, {0: 0.0}, seed=0)
+    first = from_scratch(manifest.find("sft").metadata.model, {0: 0.0}, seed=0)
     untrained = weights | {name: value for name, value in first.items() if name.startswith("expert.")}
     monkeypatch.setattr(store, "load", lambda *_, **__: untrained)
     with pytest.raises(UserError, match="no action expert that was trained"):

@@ -13,7 +13,7 @@ from egolap.language import tokens
 from egolap.rewards import equations
 from egolap.rewards.lines import score_lines
 from egolap.rewards.service import RewardService
-from egolap.rollouts import Samples, Target
+from egolap.rollouts import Completions, Target
 
 LINE = json.dumps({"target": "open gripper", "completions": ["open gripper", "move up 4 cm, close gripper", "no"]})
 ARM = st.tuples(*[st.integers(-50, 50)] * 3, *[st.integers(-360, 360)] * 3, st.integers(0, 1))
@@ -101,14 +101,14 @@ def test_a_failing_function_is_never_a_default_reward(name):
 
 def test_service_scores_only_finished_text_after_the_marker():
     tokenizer = tokens.fit_tokenizer(["so"], Conventions(), 700)
-    encode = tokens.Codec(tokenizer, Conventions()).encode
+    encode = tokens.Tokenizer(tokenizer, Conventions()).encode
     rows = [
         [*encode(" move up 9 cm, so Action: move up 2 cm, open gripper"), tokens.EOS],
         [*encode(" open gripper"), tokens.EOS],
         encode(" so Action: open gripper"),
         [*encode(" so Action: open gripper"), tokens.BOS, tokens.EOS],
     ]
-    samples = Samples(
+    samples = Completions(
         tokens=np.array([row + [77] * (20 - len(row)) for row in rows]),  # what follows the end must not matter
         lengths=np.array([len(row) for row in rows]),
         finished=np.array([True, True, False, True]),

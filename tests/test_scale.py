@@ -22,15 +22,15 @@ from recording import write_recording
 from egolap import plan
 from egolap.bench.workloads import SMALL
 from egolap.checkpoints import manifest, store
+from egolap.cluster.ray_backend import private_environment
 from egolap.config.jobs import GrpoConfig, PretrainConfig
 from egolap.config.loading import load
 from egolap.config.model import ModelConfig
 from egolap.data.dataset import Dataset
-from egolap.data.loader import Views
+from egolap.data.loader import ObservationBatch
 from egolap.learner import gradients
 from egolap.learner.loss import Tokens
 from egolap.model import tree, trunk, weights
-from egolap.orchestrator.cluster import private_environment
 from egolap.pretrain import loss
 from egolap.pretrain.examples import Examples
 from egolap.runs.records import read_rollouts
@@ -171,12 +171,12 @@ def abstract_steps(grpo, pretraining, model, devices, prompt=64, text=64):
     packed = tree.pack([7], np.ones((1, *group), np.int32), np.ones((1, group[0]), np.int32), grpo.update.chunk_tokens)
     inputs = rows_(images, model.trunk.width, dtype=grpo.precision), rows_(prompt, dtype="int32")
     one_pass = gradients.Pass(
-        trunk.Inputs(*inputs, rows_(images + prompt, dtype=bool)),
+        trunk.PrefixInputs(*inputs, rows_(images + prompt, dtype=bool)),
         jax.tree.map(lambda x: rows_(*x.shape[1:], dtype=x.dtype), packed),
         Tokens(*[rows_(*group)] * 5),
     )
     rows_ = functools.partial(rows_of, pretraining.batch_size)
-    views = Views(
+    views = ObservationBatch(
         rows_(3, side, side, 3, dtype="uint8"),
         rows_(3, dtype=bool),
         rows_(prompt, dtype="int32"),

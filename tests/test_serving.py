@@ -90,11 +90,11 @@ def test_the_policy_sees_what_training_saw_and_answers_in_physical_units(sft, po
     dataset, found = Dataset(sft / "data"), manifest.find(sft)
     tensors, model, limits = (
         store.load(found.folder / "weights"),
-        found.card.model,
+        found.metadata.model,
         policy.robots["two-arm"].statistics.actions,
     )
     views = loader.stack(
-        [found.card.encoder(Mixture(sft / "data")).observation(dataset.train[20])], model.vision.image_size
+        [found.metadata.processor(Mixture(sft / "data")).observation(dataset.train[20])], model.vision.image_size
     )
     noise = np.random.default_rng(3).standard_normal((1, 30, 14), np.float32)
     prefix = jax.jit(functools.partial(encode, model))(tensors, views)
@@ -157,10 +157,10 @@ def test_the_server_answers_as_the_policy_does_and_survives_bad_clients(address,
 def recarded(source, folder, robot=None, **changes):
     """A copy of a checkpoint with another card."""
     found = manifest.find(source)
-    robots = {name: each.model_copy(update=robot) for name, each in found.card.embodiments.items()}
-    card = found.card.model_copy(update={"embodiments": robots} | changes)
+    robots = {name: each.model_copy(update=robot) for name, each in found.metadata.embodiments.items()}
+    metadata = found.metadata.model_copy(update={"embodiments": robots} | changes)
     with files.new_folder(folder) as new:
-        store.write_streamed(files.path(new), store.load(found.folder / manifest.WEIGHTS).items(), card)
+        store.write_streamed(files.path(new), store.load(found.folder / manifest.WEIGHTS).items(), metadata)
     return folder
 
 

@@ -16,12 +16,12 @@ from egolap.checkpoints import manifest
 from egolap.config.model import Conventions, ExpertConfig
 from egolap.data import contract, windows
 from egolap.data.episode import Episode
-from egolap.data.loader import Encoder
+from egolap.data.loader import Processor
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
 from egolap.evaluation import success
 from egolap.language import grammar
-from egolap.language.tokens import Codec, fit_tokenizer
+from egolap.language.tokens import Tokenizer, fit_tokenizer
 from egolap.orchestrator import closed_loop
 from egolap.policy import Policy
 from egolap.runs import trials
@@ -65,12 +65,14 @@ def test_demonstrations_replayed_through_the_real_path_succeed(tmp_path, episode
     here("data", "simulate", "--out", tmp_path / "set", "--episodes", 14 * episodes)
     data, wins = Mixture(tmp_path / "set"), {task: [] for task in TASKS}
     (robot,) = (robots := contract.robots_for_datasets(contract.adapt({}, data), data)).values()
-    encoder = Encoder(Codec(fit_tokenizer([], Conventions(), 768), Conventions()), ExpertConfig(steps=10), robots)
+    processor = Processor(
+        Tokenizer(fit_tokenizer([], Conventions(), 768), Conventions()), ExpertConfig(steps=10), robots
+    )
     for episode in data.train.splits[0].episodes():
         world = Tabletop(task := list(TASKS)[episode[0].episode % 14])
         seen, world.looking, won = demonstrations.begin(world, episode[0].episode), False, False
         for window in (*episode[::3], episode[-1]):
-            chunk = robot.statistics.actions.restore(encoder.actions(window))
+            chunk = robot.statistics.actions.restore(processor.actions(window))
             for target in control.targets(seen["state"], chunk, robot.frame, 10)[:3]:
                 seen, _, ended, _, _ = world.step(target)
                 won |= ended

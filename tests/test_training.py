@@ -40,12 +40,12 @@ def test_pretraining_learns_text_and_actions(sft):
 
 def test_dropouts_have_the_papers_rates(sft):
     dataset, count = Mixture(sft / "data"), 2000
-    config, card = PretrainConfig(), manifest.find(sft).card
-    target = make_target(config.target, encoder := card.encoder(dataset), "")
-    sizes = measure(config, encoder, target, dataset, image_size=8)
+    config, metadata = PretrainConfig(), manifest.find(sft).metadata
+    target = make_target(config.target, processor := metadata.processor(dataset), "")
+    sizes = measure(config, processor, target, dataset, image_size=8)
     generators = [np.random.default_rng(index) for index in range(count)]
-    batch = make_examples(config, encoder, target, sizes, [dataset.train[0]] * count, generators)
-    reasons, supervised = batch.text[:, 0] == encoder.codec.marker("reasoning")[0], batch.supervised[:, 0]
+    batch = make_examples(config, processor, target, sizes, [dataset.train[0]] * count, generators)
+    reasons, supervised = batch.text[:, 0] == processor.tokenizer.marker("reasoning")[0], batch.supervised[:, 0]
     np.testing.assert_allclose([reasons.mean(), (reasons & supervised).mean()], [0.5, 0.25], atol=0.03)
     np.testing.assert_allclose(batch.blank.mean(0), [0, 0.1, 0.1], atol=0.02)
     np.testing.assert_allclose((~batch.views.cameras).mean(0), [0, 0.08, 0.08], atol=0.015)

@@ -33,12 +33,12 @@ def weights_of(location):
 
 def completions_by_step(sft, run):
     """For each step, its completions in order: the arguments of `plain.logprobs`, and the advantage."""
-    card, data = manifest.find(sft).card, Mixture(sft / "data")
-    encoder, windows = card.encoder(data), {(window.episode, window.frame): window for window in data.train}
-    marker, steps = encoder.codec.marker("action"), collections.defaultdict(list)
+    metadata, data = manifest.find(sft).metadata, Mixture(sft / "data")
+    processor, windows = metadata.processor(data), {(window.episode, window.frame): window for window in data.train}
+    marker, steps = processor.tokenizer.marker("action"), collections.defaultdict(list)
     for row in read_rollouts(run).to_pylist():
-        seen = encoder.observation(windows[row["episode"], row["frame"]])
-        pixels = loader.stack([seen], card.model.vision.image_size).pixels[0]
+        seen = processor.observation(windows[row["episode"], row["frame"]])
+        pixels = loader.stack([seen], metadata.model.vision.image_size).pixels[0]
         steps[row["step"]].append(((pixels, seen.prompt, marker, row["tokens"]), row["advantage"]))
     return steps
 
@@ -47,7 +47,7 @@ def replay(sft, run, staleness, minibatches, passes, cap):
     """The trunk's weights after the run's steps."""
     start = weights_of(sft)
     names = [name for name in start if name.startswith("trunk.")]
-    network = plain.paligemma(start, manifest.find(sft).card.model)
+    network = plain.paligemma(start, manifest.find(sft).metadata.model)
     trained = [network.get_parameter(plain.their_name(name)) for name in names]
     adamw, history = torch.optim.AdamW(trained, **ADAM), []
     for step, completions in completions_by_step(sft, run).items():

@@ -14,15 +14,15 @@ from egolap.checkpoints import manifest, store
 from egolap.config.jobs import GrpoConfig
 from egolap.data import loader
 from egolap.data.loader import Stream
-from egolap.language.tokens import EOS, Codec
+from egolap.language.tokens import EOS, Tokenizer
 from egolap.model import decoding, expert, tree, trunk, vision
 from egolap.model.layers import Weights
-from egolap.rollouts import Group, Probe, ProbeResult, Samples, WeightUpdate, Work
+from egolap.rollouts import Completions, Group, Probe, ProbeResult, RolloutRequest, WeightUpdate
 from egolap.training import sync
 from egolap.training.mesh import Mesh
 
 PROBE_SEED = 0  # every run is probed with the same random numbers, which pairs the results
-Unchanging = tuple[trunk.Inputs, trunk.Prefix]  # an observation's image features, and the reference's prefix
+Unchanging = tuple[trunk.PrefixInputs, trunk.Prefix]  # an observation's image features, and the reference's prefix
 
 
 class Sampler:
@@ -30,8 +30,8 @@ class Sampler:
 
     def __init__(self, config: GrpoConfig, start: str) -> None:
         checkpoint, sampling = manifest.Checkpoint.open(start), config.sampling
-        self._config, self._model, self._folder = config, checkpoint.card.model, checkpoint.folder
-        self._marker = Codec(checkpoint.card.tokenizer, checkpoint.card.conventions).marker(sampling.mode)
+        self._config, self._model, self._folder = config, checkpoint.metadata.model, checkpoint.folder
+        self._marker = Tokenizer(checkpoint.metadata.tokenizer, checkpoint.metadata.conventions).marker(sampling.mode)
         self._mesh = Mesh.claim("sampler", config.sampler)
         self._vision, self._reference = self._read("vision."), self._read("trunk.")
         self._held: sync.Version | None = None
@@ -56,7 +56,7 @@ class Sampler:
         self._held = sync.decode(update, self._held)
         vars(self).pop("_trained", None)
 
-    def sample(self, work: Work) -> list[Group]:
+    def sample(self, work: RolloutRequest) -> list[Group]:
         seen, references = zip(*self._unchanging(work), strict=True)
         drawn, encoded = self._draw(work, inputs := self._join(seen))
         logprobs, scored = np.asarray(drawn.logprobs), self._reference_logprobs(references, drawn)
@@ -92,7 +92,9 @@ class Sampler:
         flow = self._flow_loss(self._expert, prefix, *self._fill((probe.actions, np.stack(noise), np.stack(time))))
         return np.asarray(flow)[: len(generators)].tolist(), prefix, generators
 
-    def _draw(self, work: Work, inputs: trunk.Inputs) -> tuple[decoding.Completions, dict[int, trunk.Encoded]]:
+    def _draw(
+        self, work: RolloutRequest, inputs: trunk.PrefixInputs
+    ) -> tuple[decoding.Decoded, dict[int, trunk.PrefixVjp]]:
         """Also, if they are shared, the prefixes of the learner's passes, by each one's first row."""
         config, encoded = self._config, {}
         generators = [loader.generator(config.seed, Stream.SAMPLING, work.step, i) for i in work.indices]
@@ -106,11 +108,11 @@ class Sampler:
             prefix = self._encode(self._reference | self._trained, inputs)
         return self._complete(prefix, np.stack(uniforms)), encoded
 
-    def _complete(self, prefix: trunk.Prefix, uniforms: np.ndarray) -> decoding.Completions:
+    def _complete(self, prefix: trunk.Prefix, uniforms: np.ndarray) -> decoding.Decoded:
         weights, marker = self._reference | self._trained, np.array(self._marker, np.int32)
         return jax.device_get(self._decode(weights, prefix, marker, self._fill(uniforms)))
 
-    def _reference_logprobs(self, prefixes: Sequence[trunk.Prefix], drawn: decoding.Completions) -> np.ndarray:
+    def _reference_logprobs(self, prefixes: Sequence[trunk.Prefix], drawn: decoding.Decoded) -> np.ndarray:
         """No more at a time than the learner takes, since observations that go together wait for the longest."""
         config, scored = self._config, []
         together = math.gcd(config.sampling.batch, config.update.batch)
@@ -121,7 +123,7 @@ class Sampler:
             scored.append(self._score(self._reference, prefix, self._mesh.split(packed)))
         return np.concatenate(scored)
 
-    def _unchanging(self, work: Work) -> list[Unchanging]:
+    def _unchanging(self, work: RolloutRequest) -> list[Unchanging]:
         """Each device takes one observation at a time, so what is kept has the very bits that computing gives."""
         found = []
         for part in self._parts(work):
@@ -135,11 +137,11 @@ class Sampler:
             found.append(result)
         return found
 
-    def _parts(self, work: Work) -> list[loader.Views]:
+    def _parts(self, work: RolloutRequest) -> list[loader.ObservationBatch]:
         views = loader.stack(work.observations, self._model.vision.image_size, prompt_room=work.prompt_room)
         return list(_in_parts(self._repeat_last(views), self._config.sampler.devices).values())
 
-    def _features(self, work: Work, inputs: trunk.Inputs) -> list[np.ndarray]:
+    def _features(self, work: RolloutRequest, inputs: trunk.PrefixInputs) -> list[np.ndarray]:
         """Of each observation's live cameras."""
         features, patches = np.asarray(inputs.features), self._model.vision.patches
         return [features[b, : len(each.images) * patches] for b, each in enumerate(work.observations)]
@@ -168,7 +170,7 @@ def _in_parts(rows: Any, size: int) -> dict[int, Any]:
     return {first: type(rows)(*(x[first : first + size] for x in rows)) for first in range(0, len(rows[0]), size)}
 
 
-def _samples(drawn: decoding.Completions, b: int) -> Samples:
-    return Samples(
+def _samples(drawn: decoding.Decoded, b: int) -> Completions:
+    return Completions(
         tokens=np.asarray(drawn.tokens[b]), lengths=np.asarray(drawn.lengths[b]), finished=np.asarray(drawn.finished[b])
     )

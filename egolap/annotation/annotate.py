@@ -19,7 +19,7 @@ from egolap.annotation.labels import Labels
 from egolap.annotation.questions import QUESTIONS, Question
 from egolap.config.model import Conventions
 from egolap.data import prepare, windows
-from egolap.data.dataset import GROUNDING, Dataset, Window
+from egolap.data.dataset import GROUNDING, Dataset, Sample
 from egolap.errors import JobError, UserError
 from egolap.language import grammar
 
@@ -64,7 +64,7 @@ def _label(
     asked_as = f"{config.model}, max_tokens={config.max_tokens}, reasoning_effort={config.reasoning_effort}"
     labels.forget_unusable(unless_asked_as=asked_as)
 
-    def ask(window: Window, command: str, history: list[str]) -> bool:
+    def ask(window: Sample, command: str, history: list[str]) -> bool:
         reply = annotator.label(question, window, command, history)
         labels.add(window, asked_as, reply or ("", ""))
         return reply is not None
@@ -95,7 +95,7 @@ def _label(
 
 def _requests(
     dataset: Dataset, config: AnnotatorConfig, question: Question, labels: Labels
-) -> Iterator[tuple[Window, str, list[str]]]:
+) -> Iterator[tuple[Sample, str, list[str]]]:
     stride = max(1, round(config.stride_seconds * dataset.info.fps))
     for episode in tqdm(dataset.train.episodes(), "episodes", len(dataset.train.indices), disable=None):
         done, history = labels.of(episode[0].episode, question.fields[1]), list[str]()

@@ -11,7 +11,7 @@ import pydantic
 
 from egolap.annotation.questions import Question
 from egolap.config.base import COMMAS, Settings
-from egolap.data.dataset import Window
+from egolap.data.dataset import Sample
 from egolap.data.images import data_url
 from egolap.errors import JobError, UserError
 
@@ -52,7 +52,7 @@ class Annotator:
             base_url=config.base_url, api_key=self._key, max_retries=config.retries, timeout=config.seconds
         )
 
-    def label(self, question: Question, window: Window, command: str, history: Sequence[str]) -> tuple[str, str] | None:
+    def label(self, question: Question, window: Sample, command: str, history: Sequence[str]) -> tuple[str, str] | None:
         """A text for each of the question's fields, or None if the model gives no usable reply."""
         earlier = " | ".join(history) or "none"
         text = f"Task: {window.instruction}\nEarlier commands, oldest first: {earlier}\nCommand: {command}"
@@ -71,7 +71,7 @@ class Annotator:
         """Ends every wait for a rate limit, so that a job that is stopping need not sit it out."""
         self._stopped.set()
 
-    def _attempt(self, question: Question, window: Window, messages: Any) -> tuple[str, str] | None:
+    def _attempt(self, question: Question, window: Sample, messages: Any) -> tuple[str, str] | None:
         """Asks again with more room after a reply that was cut off, and more warmly after any other bad one."""
         room, temperature, cut = self._room, 0.0, False
         for _ in range(ATTEMPTS):

@@ -9,7 +9,7 @@ from typing import Any
 import xxhash
 
 from egolap.annotation.questions import Question
-from egolap.data.dataset import Window
+from egolap.data.dataset import Sample
 
 
 class Labels:
@@ -24,7 +24,7 @@ class Labels:
             f"(scope, episode, frame, model, {', '.join(self._fields)}, PRIMARY KEY (scope, episode, frame))"
         )
 
-    def add(self, window: Window, model: str, texts: tuple[str, str]) -> None:
+    def add(self, window: Sample, model: str, texts: tuple[str, str]) -> None:
         self._run(f"INSERT INTO {self._table} VALUES (?, ?, ?, ?, ?, ?)", window.episode, window.frame, model, *texts)
 
     def of(self, episode: int, field: str) -> dict[int, str]:

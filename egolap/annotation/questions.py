@@ -6,7 +6,7 @@ import numpy as np
 import simplejpeg
 from pydantic import BaseModel, Field
 
-from egolap.data.dataset import Window
+from egolap.data.dataset import Sample
 from egolap.language import grounding, prompt
 
 Words = Annotated[str, Field(min_length=1)]
@@ -20,7 +20,7 @@ class Rationale(BaseModel, str_strip_whitespace=True):
     seen: str
     rationale: Words
 
-    def texts(self, window: Window) -> tuple[str, str]:
+    def texts(self, window: Sample) -> tuple[str, str]:
         return self.seen, self.rationale
 
 
@@ -33,7 +33,7 @@ class Grounding(BaseModel, str_strip_whitespace=True):
     subtask: Words
     objects: list[Box]
 
-    def texts(self, window: Window) -> tuple[str, str]:
+    def texts(self, window: Sample) -> tuple[str, str]:
         height, width, *_ = simplejpeg.decode_jpeg_header(window.images[0])
         boxes = ((prompt.clean(each.name), np.reshape(each.box, (2, 2)) / GRID) for each in self.objects[:MAX_OBJECTS])
         return grounding.write_boxes(boxes, (width, height)), self.subtask

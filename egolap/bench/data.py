@@ -19,7 +19,7 @@ from egolap.data.prepare import prepare
 from egolap.data.sources import open_source
 from egolap.data.spec import load_spec
 from egolap.data.survey import survey
-from egolap.language.tokens import Codec, fit_tokenizer
+from egolap.language.tokens import Tokenizer, fit_tokenizer
 
 BATCH, BATCHES = 32, 20
 
@@ -68,15 +68,17 @@ def loading(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
         start = time.perf_counter()
         (data := Mixture(place)).verify()
         opening, order, positions = time.perf_counter() - start, loader.Loader(data.train, 0), itertools.count()
-        codec = Codec(fit_tokenizer([data.train[0].instruction], conventions, 1024), conventions)
-        encoder = loader.Encoder(codec, ExpertConfig(), contract.robots_for_datasets(contract.adapt({}, data), data))
+        codec = Tokenizer(fit_tokenizer([data.train[0].instruction], conventions, 1024), conventions)
+        processor = loader.Processor(
+            codec, ExpertConfig(), contract.robots_for_datasets(contract.adapt({}, data), data)
+        )
 
         def batch() -> None:
             windows = [order[next(positions)] for _ in range(BATCH)]
-            loader.stack(list(map(encoder.observation, windows)), 224)
+            loader.stack(list(map(processor.observation, windows)), 224)
             for window in windows:
-                codec.target(encoder.target(window).action)
-                encoder.actions(window)
+                codec.target(processor.target(window).action)
+                processor.actions(window)
 
         seconds = timing.seconds(batch, BATCHES * repeats)
         return {

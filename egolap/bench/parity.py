@@ -23,12 +23,12 @@ SHAPE = 1, 8, 48
 
 def measure(config: GrpoConfig, data: Mixture, start: Path) -> dict[str, Any]:
     found = manifest.Checkpoint.open(start)
-    model = found.card.model
-    views = loader.stack([found.card.encoder(data).observation(data.train[0])], model.vision.image_size)
+    model = found.metadata.model
+    views = loader.stack([found.metadata.processor(data).observation(data.train[0])], model.vision.image_size)
     tokens = np.random.default_rng(0).integers(3, model.trunk.vocabulary, SHAPE)
     packed = tree.pack([3], tokens, np.full(SHAPE[:2], SHAPE[2]), config.update.chunk_tokens)
 
-    def score(weights: Weights, views: loader.Views, packed: tree.Tree) -> jax.Array:
+    def score(weights: Weights, views: loader.ObservationBatch, packed: tree.Tree) -> jax.Array:
         return tree.score(model.trunk, weights, encode(model, weights, views), packed, 1.0)
 
     read = functools.partial(store.load, found.folder / manifest.WEIGHTS, ("vision.", "trunk."))

@@ -26,11 +26,11 @@ def measure(steps: int, overrides: Iterable[str]) -> dict[str, Any]:
     )
     with timing.scratch() as scratch:
         data = workloads.make_set(workload, 64, scratch / "set")
-        card = workloads.make_checkpoint(workload, data, scratch / "start")
-        encoder = card.encoder(data)
-        target = make_target(config.target, encoder, "")
-        text = examples.measure(config, encoder, target, data, card.model.vision.image_size).text
-        prompt = encoder.room(data.train).prompt_needed
+        metadata = workloads.make_checkpoint(workload, data, scratch / "start")
+        processor = metadata.processor(data)
+        target = make_target(config.target, processor, "")
+        text = examples.measure(config, processor, target, data, metadata.model.vision.image_size).text
+        prompt = processor.room(data.train).prompt_needed
         pretrain(config.model_copy(update={"data": str(data.location)}), scratch / "run", scratch / "start")
         seconds = statistics.median(row["seconds"] for row in RunFolder(scratch / "run").rows()[1:])
     shape = plan.Shape(workload.cameras, prompt, text)

@@ -19,7 +19,7 @@ from egolap.config.model import Conventions
 from egolap.data.mixture import Mixture
 from egolap.language import grammar
 from egolap.rewards.scoring import Scorer, TextGroup
-from egolap.rollouts import Group, Samples, Target
+from egolap.rollouts import Completions, Group, Target
 from egolap.runs import records
 from egolap.runs.folder import RunFolder
 from egolap.runs.info import DataOrder, RunInfo
@@ -76,7 +76,7 @@ def _random_step(config: GrpoConfig, dataset: Mixture, rng: np.random.Generator)
         said = [text if rng.random() > 0.02 else text[:-3] for text in said]
         texts.append(TextGroup(target=Target(action=target, grippers=list(grippers)), texts=said, actions=said))
         tokens, logprobs = rng.integers(3, 300, shape, np.int32), -rng.random(shape, np.float32)
-        samples = Samples(tokens=tokens, lengths=(tokens > 0).sum(1), finished=tokens[:, 0] > 0)
+        samples = Completions(tokens=tokens, lengths=(tokens > 0).sum(1), finished=tokens[:, 0] > 0)
         groups.append(
             Group(samples=samples, features=logprobs, prompt=[], sampler_logprobs=logprobs, reference_logprobs=logprobs)
         )

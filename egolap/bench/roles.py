@@ -19,10 +19,10 @@ from egolap.config.base import Settings
 from egolap.config.jobs import CheckpointConfig, RewardConfig
 from egolap.config.model import Conventions
 from egolap.language import grammar
-from egolap.language.tokens import Codec, fit_tokenizer
+from egolap.language.tokens import Tokenizer, fit_tokenizer
 from egolap.model import weights
 from egolap.rewards.service import RewardService
-from egolap.rollouts import Samples, Target, Work
+from egolap.rollouts import Completions, RolloutRequest, Target
 from egolap.training import sync
 
 SMALL = workloads.WORKLOADS["bench-small"]
@@ -34,11 +34,11 @@ def sampling(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
     results: dict[str, Any] = {}
     with timing.scratch() as scratch:
         data = workloads.make_set(SMALL, 8, scratch / "set")
-        encoder = workloads.make_checkpoint(SMALL, data, scratch / "start").encoder(data)
+        processor = workloads.make_checkpoint(SMALL, data, scratch / "start").processor(data)
         for size in (1, 8):
             config = workloads.configure(SMALL, 1, [*overrides, f"sampling.batch={size}"])
-            seen, room = [encoder.observation(data.train[i]) for i in range(size)], encoder.room(data.train)
-            work = Work(step=1, indices=list(range(size)), observations=seen, prompt_room=room.prompt)
+            seen, room = [processor.observation(data.train[i]) for i in range(size)], processor.room(data.train)
+            work = RolloutRequest(step=1, indices=list(range(size)), observations=seen, prompt_room=room.prompt)
             seconds = timing.seconds(functools.partial(Sampler(config, str(scratch / "start")).sample, work), repeats)
             tokens = config.sampling.group_size * config.sampling.limit
             flops = plan.grpo_flops(SMALL.model, plan.Shape(SMALL.cameras, room.prompt_needed, tokens))
@@ -52,7 +52,7 @@ def sampling(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
 def reward(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
     """Distinct two-arm completions, from token ids to advantages. The loop is given their parsed motions."""
     config, conventions, rng = timing.options(RewardConfig, overrides), Conventions(), np.random.default_rng(0)
-    codec = Codec(tokenizer := fit_tokenizer([], conventions, 1024), conventions)
+    codec = Tokenizer(tokenizer := fit_tokenizer([], conventions, 1024), conventions)
     service, results = RewardService(config, tokenizer, conventions, False), {}
     for groups in (1, 32, 512):
         motions = rng.normal(0, [6, 6, 6, 20, 20, 20, 1], (groups, 65, 2, 7))
@@ -94,10 +94,10 @@ def checkpoint(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
     """How long a save holds up training, how long until it is on the disk, and checking and loading it again."""
     config, results = timing.options(CheckpointConfig, overrides), {}
     with timing.scratch() as scratch:
-        card = workloads.make_checkpoint(SMALL, workloads.make_set(SMALL, 2, scratch / "set"), scratch / "start")
+        metadata = workloads.make_checkpoint(SMALL, workloads.make_set(SMALL, 2, scratch / "set"), scratch / "start")
         for name, millions in MILLIONS.items():
             tensors, run = jax.device_put(_random_weights(millions)), files.path(scratch / name)
-            saver, steps, held, whole = store.Saver(run, config, card), itertools.count(1), [], []
+            saver, steps, held, whole = store.Saver(run, config, metadata), itertools.count(1), [], []
             for _ in range(repeats):
                 held.append(
                     timing.seconds(functools.partial(saver.save, next(steps), wire.digest({}), tensors, {}), 1, 0)
@@ -121,9 +121,9 @@ def _random_weights(millions: int) -> weights.HostWeights:
     return weights.initialise({f"w{i}": weights.Tensor((1000, 1000 * millions // 16), 0.02) for i in range(16)}, 0)
 
 
-def _samples(rows: list[list[int]]) -> Samples:
+def _samples(rows: list[list[int]]) -> Completions:
     tokens, lengths = np.array([row + [0] * (40 - len(row)) for row in rows]), np.array(list(map(len, rows)))
-    return Samples(tokens=tokens, lengths=lengths, finished=lengths > 0)
+    return Completions(tokens=tokens, lengths=lengths, finished=lengths > 0)
 
 
 def _scipy_loop(motions: np.ndarray) -> list[float]:

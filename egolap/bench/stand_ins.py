@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from egolap.config.jobs import GrpoConfig
-from egolap.rollouts import Batch, Group, Samples, Seat, WeightUpdate, Work
+from egolap.rollouts import Batch, Completions, Group, Peer, RolloutRequest, WeightUpdate
 from egolap.training import sync
 
 UNIT_SECONDS = 1.0
@@ -21,13 +21,13 @@ class TimedSampler:
     def load(self, update: WeightUpdate) -> None:
         self._held = sync.decode(update, self._held)
 
-    def sample(self, work: Work) -> list[Group]:
+    def sample(self, work: RolloutRequest) -> list[Group]:
         time.sleep(UNIT_SECONDS)
         tokens, zeros = (
             np.random.default_rng(work.indices).integers(4, 99, self._shape, np.int32),
             np.zeros(self._shape),
         )
-        samples = Samples(tokens=tokens, lengths=(tokens > 0).sum(1), finished=np.zeros(len(tokens), bool))
+        samples = Completions(tokens=tokens, lengths=(tokens > 0).sum(1), finished=np.zeros(len(tokens), bool))
         return [
             Group(samples=samples, features=zeros, prompt=each.prompt, sampler_logprobs=zeros, reference_logprobs=zeros)
             for each in work.observations
@@ -35,7 +35,7 @@ class TimedSampler:
 
 
 class TimedLearner:
-    def __init__(self, config: GrpoConfig, run: str, start: str, resume: str | None, seat: Seat) -> None:
+    def __init__(self, config: GrpoConfig, run: str, start: str, resume: str | None, peer: Peer) -> None:
         self._version = sync.Version(0, {"weights": np.zeros(WEIGHTS, np.float32)})
 
     def held(self) -> list[WeightUpdate]:

@@ -69,7 +69,7 @@ def _training(data: Path, steps: int, rate: float) -> PretrainConfig:
 
 def _words(data: Mixture, size: int) -> tokenizers.Tokenizer:
     splitter = tokenizers.pre_tokenizers.Split(tokenizers.Regex(PIECES), "isolated")
-    seen = [data.train[position] for position in data.train.spread(256)]
+    seen = [data.train[position] for position in data.train.evenly_spaced(256)]
     texts = [prompt.write_prompt(w.instruction, frame, w.state) for w in seen for frame in prompt.FRAME_NAMES]
     texts += [f" {a.positive} {a.negative} {a.unit}, 0123456789." for a in grammar.AXES]
     texts += [f" {text}" for text in (*grammar.GRIPPER_PHRASES, *grammar.ARM_LABELS)] + [Conventions().action_marker]

@@ -52,11 +52,13 @@ def time_updates(config: GrpoConfig, data: Mixture, start: Path, out: Path) -> d
     rate = (before + timing.matmul_gflops(config.precision)) / 2
     median = {key: statistics.median(row[key] for row in rows) for key in ("seconds", "tokens", *PHASES)}
     prompt_tokens, tokens = (
-        run.card.encoder(data).room(data.train).prompt_needed,
+        run.metadata.processor(data).room(data.train).prompt_needed,
         median["tokens"] / config.observations,
     )
     shape = plan.Shape(data.cameras, prompt_tokens, tokens)
-    work = {phase: flops * config.observations / 1e9 for phase, flops in plan.grpo_flops(run.card.model, shape).items()}
+    work = {
+        phase: flops * config.observations / 1e9 for phase, flops in plan.grpo_flops(run.metadata.model, shape).items()
+    }
     return {
         "seconds_per_update": median["seconds"],
         "seconds_per_observation": median["seconds"] / config.observations,

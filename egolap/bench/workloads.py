@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from egolap import files
 from egolap.bench import timing
-from egolap.checkpoints.manifest import Card
+from egolap.checkpoints.manifest import ModelMetadata
 from egolap.config.jobs import GrpoConfig
 from egolap.config.model import Conventions, ExpertConfig, ModelConfig, TrunkConfig, VisionConfig
 from egolap.data import contract
@@ -95,7 +95,7 @@ def make_set(workload: Workload, windows: int, folder: Path) -> Mixture:
 
 def make_checkpoint(
     workload: Workload, data: Mixture, folder: Path, tokenizer: tokenizers.Tokenizer | None = None
-) -> Card:
+) -> ModelMetadata:
     """By default with one token for each word, most of them numbers."""
     from egolap.checkpoints import store  # the reward service imports this module, and must not wait for JAX
 
@@ -104,10 +104,12 @@ def make_checkpoint(
         tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "<unk>"))
         tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     robots = contract.adapt({}, data)
-    card = Card(model=workload.model, conventions=Conventions(), embodiments=robots, tokenizer=tokenizer.to_str())
+    metadata = ModelMetadata(
+        model=workload.model, conventions=Conventions(), embodiments=robots, tokenizer=tokenizer.to_str()
+    )
     with files.new_folder(folder) as new:
-        store.write_streamed(files.path(new), _random_weights(workload), card)
-    return card
+        store.write_streamed(files.path(new), _random_weights(workload), metadata)
+    return metadata
 
 
 def _random_weights(workload: Workload) -> Iterator[tuple[str, np.ndarray]]:

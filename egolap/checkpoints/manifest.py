@@ -19,10 +19,10 @@ from egolap.config.model import Conventions, ModelConfig
 from egolap.config.target import Actions
 from egolap.data import contract
 from egolap.data.embodiments import Embodiment
-from egolap.data.loader import Encoder
+from egolap.data.loader import Processor
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
-from egolap.language.tokens import Codec
+from egolap.language.tokens import Tokenizer
 
 FORMAT = 2
 MANIFEST, TOKENIZER, WEIGHTS, STATE = "checkpoint.json", "tokenizer.json", "weights", "state"
@@ -42,7 +42,7 @@ class PrunedError(UserError):
         super().__init__(f"{folder} was removed by its run while it was being read; try again, or copy it first")
 
 
-class Card(Settings):
+class ModelMetadata(Settings):
     """All that is needed, besides weights, to use a model."""
 
     model: ModelConfig
@@ -65,17 +65,17 @@ class Card(Settings):
         return bool(self.embodiments) and self.conventions.prompt == "lap"
 
     @property
-    def speaks(self) -> bool:
+    def has_language_actions(self) -> bool:
         """Whether it has been trained on language actions."""
         return self.pretrained and self.actions == "language"
 
-    def encoder(self, data: Mixture, trained_on: bool = False) -> Encoder:
+    def processor(self, data: Mixture, trained_on: bool = False) -> Processor:
         """The processor for `data`, which must fit; see `contract.robots_for_datasets`."""
         robots = contract.robots_for_datasets(self.embodiments, data, trained_on)
         for name, robot in robots.items():
             if robot.action_size > self.model.expert.size:
                 raise UserError(f"{name} has {robot.action_size} action columns, which is over model.expert.size")
-        return Encoder(Codec(self.tokenizer, self.conventions), self.model.expert, robots)
+        return Processor(Tokenizer(self.tokenizer, self.conventions), self.model.expert, robots)
 
     def having_seen(self, data: Mixture) -> Self:
         """This card, for a model that has also been trained on `data`."""
@@ -89,7 +89,7 @@ class Checkpoint:
     format: int
     step: int
     weights_digest: str
-    card: Card
+    metadata: ModelMetadata
     digests: dict[str, str]  # of each file
 
     @classmethod
@@ -104,7 +104,7 @@ class Checkpoint:
             if fields["format"] == 1:  # its own robots were trained on clipped actions, and imported ones were not
                 for robot in fields["card"]["embodiments"].values():
                     robot["clipped"] = bool(robot.get("category"))
-            card = Card(**fields["card"], tokenizer=(folder / TOKENIZER).read_text())
+            metadata = ModelMetadata(**fields["card"], tokenizer=(folder / TOKENIZER).read_text())
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             check_not_pruned(folder)
             raise DamagedError(f"{folder} is damaged: {MANIFEST} or {TOKENIZER} is unreadable") from None
@@ -113,7 +113,7 @@ class Checkpoint:
             format=fields["format"],
             step=fields["step"],
             weights_digest=fields["weights_digest"],
-            card=card,
+            metadata=metadata,
             digests=fields["files"],
         )
 
@@ -137,22 +137,22 @@ class Checkpoint:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self.folder / name).copy(folder / name)
         dataclasses.replace(self, folder=folder).verify(state, committed=False)
-        commit(folder, self.step, self.weights_digest, self.card)
+        commit(folder, self.step, self.weights_digest, self.metadata)
 
     def _files(self, state: bool) -> dict[str, str]:
         return {name: digest for name, digest in self.digests.items() if state or not name.startswith(f"{STATE}/")}
 
 
-def commit(folder: epath.Path, step: int, weights_digest: str, card: Card) -> None:
+def commit(folder: epath.Path, step: int, weights_digest: str, metadata: ModelMetadata) -> None:
     """Turn a folder of arrays into a checkpoint."""
-    (folder / TOKENIZER).write_text(card.tokenizer)
+    (folder / TOKENIZER).write_text(metadata.tokenizer)
     found = list(_walk(folder))
     files.flush(*found, *{file.parent for file in found}, folder.parent)
     fields = {
         "format": FORMAT,
         "step": step,
         "weights_digest": weights_digest,
-        "card": card.model_dump(exclude={"tokenizer"}),
+        "card": metadata.model_dump(exclude={"tokenizer"}),
         "files": {file.relative_to(folder).as_posix(): _digest_file(file) for file in found},
     }
     files.write_atomic(folder / MANIFEST, json.dumps(fields | {"digest": _digest_fields(fields)}, indent=1).encode())
@@ -227,7 +227,7 @@ def retire_best(run: epath.Path) -> None:
         log.warning("nothing is selected any more, so the best checkpoint so far moves to %s", aside.name)
 
 
-def newest_whole(run: epath.Path) -> Checkpoint | None:
+def newest_valid(run: epath.Path) -> Checkpoint | None:
     """Where a run resumes. Damaged checkpoints are reported and set aside, never deleted."""
     damaged: dict[int, DamagedError] = {}
     for step in reversed(saved_steps(run)):

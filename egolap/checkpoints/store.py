@@ -20,7 +20,7 @@ from jax.experimental import multihost_utils
 
 from egolap import files, wire
 from egolap.checkpoints import manifest
-from egolap.checkpoints.manifest import Card
+from egolap.checkpoints.manifest import ModelMetadata
 from egolap.config.jobs import CheckpointConfig
 from egolap.errors import JobError, UserError
 
@@ -121,7 +121,7 @@ def load(
     return stored.read({name for name in stored.arrays if name.startswith(prefixes)}, place, dtype)
 
 
-def write_streamed(folder: epath.Path, tensors: Iterable[tuple[str, np.ndarray]], card: Card) -> None:
+def write_streamed(folder: epath.Path, tensors: Iterable[tuple[str, np.ndarray]], metadata: ModelMetadata) -> None:
     """A checkpoint of weights that need not fit in memory together."""
     digests: dict[str, str] = {}
     for index, part in enumerate(in_parts(tensors)):
@@ -129,7 +129,7 @@ def write_streamed(folder: epath.Path, tensors: Iterable[tuple[str, np.ndarray]]
         place = folder / manifest.WEIGHTS / f"part-{index:03d}"
         write_tree(place, part)
         _read_back(orbax_path(place), {name: tensor.shape for name, tensor in part.items()})
-    manifest.commit(folder, 0, wire.combine(digests), card)
+    manifest.commit(folder, 0, wire.combine(digests), metadata)
 
 
 def in_parts(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
@@ -156,8 +156,8 @@ def write_tree(folder: epath.Path, tree: Mapping[str, Any]) -> None:
 class Saver:
     """Writes one run's checkpoints, one at a time. Old ones go only after a newer one has been read back."""
 
-    def __init__(self, run: files.PathLike, config: CheckpointConfig, card: Card) -> None:
-        self._run, self._config, self._card = files.path(run), config, card
+    def __init__(self, run: files.PathLike, config: CheckpointConfig, metadata: ModelMetadata) -> None:
+        self._run, self._config, self._metadata = files.path(run), config, metadata
         orbax_path(self._run)  # refuses a name that no save could use
         self._writers = {
             part: ocp.AsyncCheckpointer(
@@ -204,7 +204,7 @@ class Saver:
             if jax.process_index() == 0:
                 for place, written in shapes.items():
                     _read_back(place, written)
-                manifest.commit(folder, step, digest, self._card)
+                manifest.commit(folder, step, digest, self._metadata)
                 manifest.record_saved_step(self._run, step)
                 self._prune(step)
 

@@ -16,7 +16,7 @@ def demo(
     out: Annotated[str, Option(help="Where the data and runs go.")] = "egolap-demo", as_json: Json = False
 ) -> None:
     """Simulate demonstrations, pre-train, run GRPO on local Ray, and compare held-out cost."""
-    from egolap.demo import run_demo
+    from egolap.experiments.demo import run_demo
 
     show(run_demo(out), as_json)
 
@@ -80,10 +80,11 @@ def plan(
     if job == "pretrain":
         settings = job_settings(PretrainConfig, config, overrides, None)
         show(
-            plan.plan_pretraining(settings, manifest.find(init).card.model if init else settings.model, shape), as_json
+            plan.plan_pretraining(settings, manifest.find(init).metadata.model if init else settings.model, shape),
+            as_json,
         )
     else:
-        model = manifest.find(init).card.model if init else job_settings(PretrainConfig, config, None, None).model
+        model = manifest.find(init).metadata.model if init else job_settings(PretrainConfig, config, None, None).model
         show(plan.plan_grpo(job_settings(GrpoConfig, config, overrides, None), model, shape, sampler_speed), as_json)
 
 

@@ -113,7 +113,7 @@ class JobConfig(Command):
     """What both training commands share."""
 
     # Keys, or tables, that a resumed run may change: they alter when and where work is done, never what is computed.
-    FREE: ClassVar[tuple[str, ...]] = (
+    RESULT_NEUTRAL: ClassVar[tuple[str, ...]] = (
         "steps", "data", "checkpoint", "validation", "cluster", "wandb", "learner.cpus", "learner.resources",
         "learner.python",
     )  # fmt: skip
@@ -283,8 +283,8 @@ class FleetConfig(Settings):
 
 class GrpoConfig(JobConfig):
     COMMAND = "grpo"
-    FREE = (
-        *JobConfig.FREE, "fleet.actors", "fleet.deadline_seconds", "rewards.seconds", "loss.mismatch_limit",
+    RESULT_NEUTRAL = (
+        *JobConfig.RESULT_NEUTRAL, "fleet.actors", "fleet.deadline_seconds", "rewards.seconds", "loss.mismatch_limit",
         "sampler.cpus", "sampler.resources", "sampler.python", "sampling.cache_gib",
         "sampling.reuse_gib", "sim",
     )  # fmt: skip

@@ -41,22 +41,22 @@ def import_checkpoint(
         else:
             raise UserError(f"{source} holds neither config.json (PaliGemma) nor params/ (openpi); give such a folder")
         words = read_tokenizer(tokenizer or (folder if any(folder.glob("tokenizer.*")) else PALIGEMMA))
-        found = reader.card(words)
-        card = manifest.Card.parse(loading.override(found.model_dump(), overrides), "overrides")
-        if (card.model.vision, card.model.trunk) != (found.model.vision, found.model.trunk):
+        found = reader.metadata(words)
+        metadata = manifest.ModelMetadata.parse(loading.override(found.model_dump(), overrides), "overrides")
+        if (metadata.model.vision, metadata.model.trunk) != (found.model.vision, found.model.trunk):
             raise UserError("the sizes of the vision encoder and the trunk are the source's; leave them out")
-        tensors = tqdm(reader.tensors(card.model), "tensors", disable=None)
-        store.write_streamed(files.path(scratch), map(_finite, tensors), card)
+        tensors = tqdm(reader.tensors(metadata.model), "tensors", disable=None)
+        store.write_streamed(files.path(scratch), map(_finite, tensors), metadata)
     checkpoint = manifest.Checkpoint.open(out)
     shapes = [array.shape for array in store.Stored(checkpoint.folder / manifest.WEIGHTS).arrays.values()]
     return {
         "checkpoint": str(checkpoint.folder),
         "source_tensors": reader.count,
         "parameters": sum(int(np.prod(shape)) for shape in shapes),
-        "vocabulary": card.model.trunk.vocabulary,
-        "chunk": "{} × {}".format(*card.model.expert.chunk) if card.embodiments else None,
-        "embodiments": list(card.embodiments),
-        "sizes": [f"{name}: state {r.state_size}, action {r.action_size}" for name, r in card.embodiments.items()],
+        "vocabulary": metadata.model.trunk.vocabulary,
+        "chunk": "{} × {}".format(*metadata.model.expert.chunk) if metadata.embodiments else None,
+        "embodiments": list(metadata.embodiments),
+        "sizes": [f"{name}: state {r.state_size}, action {r.action_size}" for name, r in metadata.embodiments.items()],
         "weights_digest": checkpoint.weights_digest,
     }
 
@@ -79,7 +79,7 @@ def export_checkpoint(
     with files.new_folder(out) as folder:
         found = manifest.find(checkpoint, best=True)
         stored = store.Stored(found.folder / manifest.WEIGHTS)
-        written = (paligemma.write if layout == "transformers" else openpi.write)(folder, found.card, stored)
+        written = (paligemma.write if layout == "transformers" else openpi.write)(folder, found.metadata, stored)
     left = sorted({name.split(".")[0] for name in stored.arrays.keys() - written})
     return {"folder": str(out), "format": layout, "step": found.step, "tensors": len(written), "left_out": left}
 

@@ -14,7 +14,7 @@ import tokenizers
 
 from egolap import files
 from egolap.checkpoints import store
-from egolap.checkpoints.manifest import TOKENIZER, Card
+from egolap.checkpoints.manifest import TOKENIZER, ModelMetadata
 from egolap.config.model import Conventions, ModelConfig
 from egolap.conversion import inventory, openpi_layout
 from egolap.data.embodiments import Embodiment
@@ -65,12 +65,12 @@ class Reader:
         self._shapes = {name: tuple(leaf.shape) for name, (_, leaf) in self._leaves.items()}
         self.count = len(entries)
 
-    def card(self, tokenizer: tokenizers.Tokenizer) -> Card:
+    def metadata(self, tokenizer: tokenizers.Tokenizer) -> ModelMetadata:
         if (self._folder / CARD).exists():
             fields = json.loads((self._folder / CARD).read_bytes())
             for robot in fields.get("embodiments", {}).values():  # 0.3.0 clipped its own robots, and did not say so
                 robot.setdefault("clipped", bool(robot.get("category")))
-            return Card.parse(fields | {"tokenizer": tokenizer.to_str()}, str(self._folder / CARD))
+            return ModelMetadata.parse(fields | {"tokenizer": tokenizer.to_str()}, str(self._folder / CARD))
         try:
             sizes, release = openpi_layout.sizes(self._shapes), RELEASES[self._like]
         except KeyError as error:
@@ -84,7 +84,9 @@ class Reader:
             raise UserError(f"{self._folder} has no assets/*/{STATISTICS}; complete the download")
         if release.conventions == LAP and len(robots) == 1:  # its statistics are those of one arm's poses
             robots = {"one-arm": robots.popitem()[1]}
-        return Card(model=model, conventions=release.conventions, embodiments=robots, tokenizer=tokenizer.to_str())
+        return ModelMetadata(
+            model=model, conventions=release.conventions, embodiments=robots, tokenizer=tokenizer.to_str()
+        )
 
     def tensors(self, model: ModelConfig) -> Iterator[tuple[str, np.ndarray]]:
         leaves, layout = openpi_layout.leaves(model), weights.layout(model)
@@ -104,28 +106,28 @@ class Reader:
             raise UserError(f"{self._folder}: {name} is damaged; complete the download") from error
 
 
-def write(folder: Path, card: Card, stored: store.Stored) -> set[str]:
+def write(folder: Path, metadata: ModelMetadata, stored: store.Stored) -> set[str]:
     """Returns the names that were written. openpi wants one tree, so the model must fit in memory once."""
-    if not card.has_expert:
+    if not metadata.has_expert:
         raise UserError("this checkpoint has no action expert that was trained; run `egolap pretrain` from it first")
     arrays = {}
-    for name, leaf in openpi_layout.leaves(card.model).items():
+    for name, leaf in openpi_layout.leaves(metadata.model).items():
         first = stored.arrays[leaf.names[0]]
         stack = np.empty((len(leaf.names), *first.shape), first.dtype)
         for index, ours in enumerate(leaf.names):
             stack[index] = stored.read([ours])[ours]
         arrays["params", *name.split("/")] = leaf.join(stack)
     store.write_tree(files.path(folder / "params"), _nested(arrays))
-    for name, robot in card.embodiments.items():
+    for name, robot in metadata.embodiments.items():
         (assets := folder / "assets" / name.replace("/", "_")).mkdir(parents=True)
         state = robot.statistics.state
         if robot.native:  # a constant value must still become 0, where openpi would make it -1
             state = state.widened(np.where(state.span > 1e-8, 0, CONSTANT_SPAN))
         ranges = {"state": _quantiles(state), "actions": _quantiles(robot.statistics.actions)}
         (assets / STATISTICS).write_text(json.dumps({"norm_stats": ranges}, indent=1))
-    (folder / CARD).write_text(card.model_dump_json(exclude={"tokenizer"}, indent=1), encoding="utf-8")
-    (folder / TOKENIZER).write_text(card.tokenizer, encoding="utf-8")
-    return set(weights.layout(card.model))
+    (folder / CARD).write_text(metadata.model_dump_json(exclude={"tokenizer"}, indent=1), encoding="utf-8")
+    (folder / TOKENIZER).write_text(metadata.tokenizer, encoding="utf-8")
+    return set(weights.layout(metadata.model))
 
 
 def _nested(leaves: dict[tuple[str, ...], Any]) -> dict[str, Any]:

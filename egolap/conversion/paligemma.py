@@ -13,7 +13,7 @@ import safetensors.numpy
 import tokenizers
 
 from egolap.checkpoints import store
-from egolap.checkpoints.manifest import Card
+from egolap.checkpoints.manifest import ModelMetadata
 from egolap.config.model import Conventions, ModelConfig, TrunkConfig
 from egolap.conversion import inventory
 from egolap.conversion.vocabulary import IMAGE
@@ -102,7 +102,7 @@ class Reader:
             self._list(file)
         self.count = len(self._places)
 
-    def card(self, tokenizer: tokenizers.Tokenizer) -> Card:
+    def metadata(self, tokenizer: tokenizers.Tokenizer) -> ModelMetadata:
         """The vocabulary ends before the image placeholder, if only padding follows that."""
         rows, size = self._model.trunk.vocabulary, tokenizer.get_vocab_size()
         if size > rows:
@@ -110,7 +110,7 @@ class Reader:
         image = self._config.get("image_token_index", rows)
         trunk = self._model.trunk.model_copy(update={"vocabulary": image if size <= image < rows else rows})
         model = self._model.model_copy(update={"trunk": trunk})
-        return Card(model=model, conventions=Conventions(), embodiments={}, tokenizer=tokenizer.to_str())
+        return ModelMetadata(model=model, conventions=Conventions(), embodiments={}, tokenizer=tokenizer.to_str())
 
     def tensors(self, model: ModelConfig) -> Iterator[tuple[str, np.ndarray]]:
         layout = weights.part(self._model, "vision", "trunk")
@@ -157,9 +157,9 @@ class Reader:
             return shard.get_tensor(key)
 
 
-def write(folder: Path, card: Card, stored: store.Stored) -> set[str]:
+def write(folder: Path, metadata: ModelMetadata, stored: store.Stored) -> set[str]:
     """Returns the names that were written. transformers has no action expert."""
-    names, spare = list(weights.part(card.model, "vision", "trunk")), stored.read([SPARE]).get(SPARE)
+    names, spare = list(weights.part(metadata.model, "vision", "trunk")), stored.read([SPARE]).get(SPARE)
 
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
         for name in names:
@@ -171,11 +171,13 @@ def write(folder: Path, card: Card, stored: store.Stored) -> set[str]:
     for index, part in enumerate(store.in_parts(tensors()), 1):
         safetensors.numpy.save_file(part, folder / (file := f"model-{index:05d}.safetensors"), {"format": "pt"})
         places |= dict.fromkeys(part, file)
-    tokenizer = tokenizers.Tokenizer.from_str(card.tokenizer)
+    tokenizer = tokenizers.Tokenizer.from_str(metadata.tokenizer)
     tokenizer.add_special_tokens([IMAGE])
     tokenizer.save(str(folder / "tokenizer.json"))
     dtype, rows = np.dtype(stored.arrays["trunk.embedding"].dtype).name, 0 if spare is None else len(spare)
-    for name, fields in (_settings(card.model, rows, dtype) | {INDEX: {"metadata": {}, "weight_map": places}}).items():
+    for name, fields in (
+        _settings(metadata.model, rows, dtype) | {INDEX: {"metadata": {}, "weight_map": places}}
+    ).items():
         (folder / name).write_text(json.dumps(fields, indent=1))
     return {*names, *([SPARE] if rows else [])}
 

@@ -50,7 +50,7 @@ class SetInfo(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Window:
+class Sample:
     """One observation, and the second of motion that follows it. Nothing is normalised."""
 
     dataset: str
@@ -106,7 +106,7 @@ class Split:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def __getitem__(self, position: int) -> Window:
+    def __getitem__(self, position: int) -> Sample:
         if not 0 <= position < len(self):
             raise IndexError(position)
         episode, row = self.locate(position)
@@ -117,12 +117,12 @@ class Split:
         slots = np.searchsorted(self._starts, positions, side="right") - 1
         return self.indices[slots], positions - self._starts[slots]
 
-    def window(self, episode: int, frame: int) -> Window:
+    def window(self, episode: int, frame: int) -> Sample:
         """The first that starts at or after `frame`, or else the episode's last."""
         frames = _mapped(self, episode)["frame"]
         return self._window(episode, min(int(np.searchsorted(frames, frame)), len(frames) - 1))
 
-    def episodes(self) -> Iterator[list[Window]]:
+    def episodes(self) -> Iterator[list[Sample]]:
         for first, end in itertools.pairwise(np.unique(self._starts)):
             yield [self[position] for position in range(first, end)]
 
@@ -135,14 +135,14 @@ class Split:
             found[window.episode] = xxhash.xxh3_64_hexdigest(content)
         return found
 
-    def spread(self, count: int) -> list[int]:
+    def evenly_spaced(self, count: int) -> list[int]:
         """At most `count` positions, evenly spaced."""
         count = min(count, len(self))
         return [(2 * i + 1) * len(self) // (2 * count) for i in range(count)]
 
-    def _window(self, episode: int, row: int) -> Window:
+    def _window(self, episode: int, row: int) -> Sample:
         columns = _mapped(self, episode)
-        return Window(
+        return Sample(
             dataset=self._name,
             episode=episode,
             frame=int(columns["frame"][row]),
@@ -186,7 +186,7 @@ class Dataset:
     @functools.cached_property
     def motion_sample(self) -> MotionSample:
         """The states and chunks of evenly spaced training windows."""
-        windows = [self.train[position] for position in self.train.spread(SAMPLED_WINDOWS)]
+        windows = [self.train[position] for position in self.train.evenly_spaced(SAMPLED_WINDOWS)]
         return MotionSample(np.stack([each.state for each in windows]), np.stack([each.actions for each in windows]))
 
     @property

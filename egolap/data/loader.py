@@ -12,12 +12,12 @@ from jaxtyping import Bool, Float, Int, UInt8
 
 from egolap.config.model import CHUNK_STEPS, ExpertConfig
 from egolap.data import images, windows
-from egolap.data.dataset import Window
+from egolap.data.dataset import Sample
 from egolap.data.embodiments import Embodiment
-from egolap.data.mixture import Joined
+from egolap.data.mixture import ConcatenatedSplit
 from egolap.errors import UserError
 from egolap.language import grammar, prompt
-from egolap.language.tokens import Codec
+from egolap.language.tokens import Tokenizer
 from egolap.rollouts import Observation, Target
 
 MEASURED_WINDOWS = 256
@@ -46,7 +46,7 @@ class Loader:
     It has no state to save, and any host can ask for any position.
     """
 
-    def __init__(self, train: Joined, seed: int, offset: int = 0) -> None:
+    def __init__(self, train: ConcatenatedSplit, seed: int, offset: int = 0) -> None:
         import grain  # which imports JAX, and `status` must not
 
         orders = [
@@ -56,7 +56,7 @@ class Loader:
         self._order = grain.MapDataset.mix(orders, list(train.shares))
         self._shortest_epoch = min(len(split) / share for split, share in zip(train.splits, train.shares, strict=True))
 
-    def __getitem__(self, position: int) -> Window:
+    def __getitem__(self, position: int) -> Sample:
         return self._order[self._offset + position]
 
     def recurs(self, draws: int) -> bool:
@@ -64,10 +64,10 @@ class Loader:
         return draws > self._shortest_epoch / 2
 
 
-def specimens(train: Joined) -> list[Window]:
+def calibration_samples(train: ConcatenatedSplit) -> list[Sample]:
     """Some windows from every set."""
     count = max(16, MEASURED_WINDOWS // len(train.splits))
-    return [split[position] for split in train.splits for position in split.spread(count)]
+    return [split[position] for split in train.splits for position in split.evenly_spaced(count)]
 
 
 class Room(NamedTuple):
@@ -82,21 +82,21 @@ class Room(NamedTuple):
         return -(-self.prompt_needed // 8) * 8
 
 
-class Encoder:
+class Processor:
     """Windows in a checkpoint's terms: its tokenizer, conventions and statistics."""
 
-    def __init__(self, codec: Codec, expert: ExpertConfig, robots: Mapping[str, Embodiment]) -> None:
+    def __init__(self, tokenizer: Tokenizer, expert: ExpertConfig, robots: Mapping[str, Embodiment]) -> None:
         """`robots` has an entry for the name of each set."""
-        self.codec, self.expert, self._robots = codec, expert, robots
+        self.tokenizer, self.expert, self._robots = tokenizer, expert, robots
 
-    def observation(self, window: Window, noise: Float[np.ndarray, " state"] | float = 0.0) -> Observation:
+    def observation(self, window: Sample, noise: Float[np.ndarray, " state"] | float = 0.0) -> Observation:
         robot = self._robots[window.dataset]
         state = robot.normalise_state(window.state) + noise
         instruction = window.instruction
         while True:
-            text = prompt.write_prompt(instruction, robot.frame, state, self.codec.conventions.prompt)
+            text = prompt.write_prompt(instruction, robot.frame, state, self.tokenizer.conventions.prompt)
             try:
-                return Observation(images=window.images, prompt=self.codec.prompt(text))
+                return Observation(images=window.images, prompt=self.tokenizer.prompt(text))
             except UserError:
                 if not instruction:
                     raise
@@ -104,20 +104,20 @@ class Encoder:
                 _report_cut(window.dataset, window.episode)
                 instruction = instruction[: int(KEPT_OF_LONG_INSTRUCTION * len(instruction))]
 
-    def target(self, window: Window) -> Target:
-        action = grammar.write(windows.net_motion(window.actions), window.grippers, self.codec.conventions)
+    def target(self, window: Sample) -> Target:
+        action = grammar.write(windows.net_motion(window.actions), window.grippers, self.tokenizer.conventions)
         return Target(action=action, grippers=window.grippers)
 
-    def room(self, train: Joined) -> Room:
-        def lengths(window: Window) -> tuple[int, int]:
-            return len(self.observation(window).prompt), sum(self.codec.target(self.target(window).action)[1])
+    def room(self, train: ConcatenatedSplit) -> Room:
+        def lengths(window: Sample) -> tuple[int, int]:
+            return len(self.observation(window).prompt), sum(self.tokenizer.target(self.target(window).action)[1])
 
-        return Room(*np.max(list(map(lengths, specimens(train))), axis=0).tolist())
+        return Room(*np.max(list(map(lengths, calibration_samples(train))), axis=0).tolist())
 
-    def chunk(self, window: Window, steps: int = CHUNK_STEPS) -> Float[np.ndarray, "steps action"]:
+    def chunk(self, window: Sample, steps: int = CHUNK_STEPS) -> Float[np.ndarray, "steps action"]:
         return self._robots[window.dataset].normalise(windows.resample(window.actions, steps))
 
-    def actions(self, window: Window) -> Float[np.ndarray, "steps size"]:
+    def actions(self, window: Sample) -> Float[np.ndarray, "steps size"]:
         return windows.widen(self.chunk(window, self.expert.steps), self.expert.chunk[1])
 
 
@@ -142,7 +142,7 @@ def pad(rows: Sequence[Sequence | np.ndarray], room: int = 1) -> Padded:
     return Padded(values, mask)
 
 
-class Views(NamedTuple):
+class ObservationBatch(NamedTuple):
     """A batch of observations."""
 
     pixels: UInt8[np.ndarray, "B C S S 3"]
@@ -151,6 +151,8 @@ class Views(NamedTuple):
     prompt_mask: Bool[np.ndarray, "B L"]
 
 
-def stack(observations: Sequence[Observation], image_size: int, cameras: int = 1, prompt_room: int = 1) -> Views:
+def stack(
+    observations: Sequence[Observation], image_size: int, cameras: int = 1, prompt_room: int = 1
+) -> ObservationBatch:
     pixels = [np.stack([images.letterbox(jpeg, image_size) for jpeg in each.images]) for each in observations]
-    return Views(*pad(pixels, cameras), *pad([each.prompt for each in observations], prompt_room))
+    return ObservationBatch(*pad(pixels, cameras), *pad([each.prompt for each in observations], prompt_room))

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, NonNegativeFloat
 
 from egolap.config import loading
 from egolap.config.base import Settings
-from egolap.data.dataset import Dataset, Split, Window
+from egolap.data.dataset import Dataset, Sample, Split
 from egolap.errors import UserError
 from egolap.files import PathLike
 
@@ -31,7 +31,7 @@ class Recipe(Settings):
     sets: dict[str, Annotated[Member, BeforeValidator(lambda x: x if isinstance(x, dict) else {"share": x})]]
 
 
-class Joined:
+class ConcatenatedSplit:
     """The windows of several splits, one after another."""
 
     def __init__(self, splits: Sequence[Split], shares: Sequence[float]) -> None:
@@ -41,13 +41,13 @@ class Joined:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __getitem__(self, position: int) -> Window:
+    def __getitem__(self, position: int) -> Sample:
         if not 0 <= position < len(self):
             raise IndexError(position)
         slot = bisect.bisect_right(self._starts, position) - 1
         return self.splits[slot][position - self._starts[slot]]
 
-    def spread(self, count: int) -> list[int]:
+    def evenly_spaced(self, count: int) -> list[int]:
         """At most `count` positions: by share as far as each split lasts, and evenly spaced within it."""
         sizes, taken = np.diff(self._starts), np.zeros(len(self.splits), int)
         while (left := min(count, len(self)) - taken.sum()) > 0:
@@ -55,7 +55,7 @@ class Joined:
             more = np.diff((np.cumsum(shares) / shares.sum() * left).round().astype(int), prepend=0)
             taken = np.minimum(sizes, taken + more)
         parts = zip(self.splits, self._starts, taken.tolist(), strict=False)
-        return [first + position for split, first, size in parts for position in split.spread(size)]
+        return [first + position for split, first, size in parts for position in split.evenly_spaced(size)]
 
 
 class Mixture:
@@ -73,8 +73,8 @@ class Mixture:
         else:
             only = Dataset(self.location)
             self.sets, self.shares = {only.name: only}, [1.0]
-        self.train = Joined([each.train for each in self.sets.values()], self.shares)
-        self.heldout = Joined([each.heldout for each in self.sets.values()], self.shares)
+        self.train = ConcatenatedSplit([each.train for each in self.sets.values()], self.shares)
+        self.heldout = ConcatenatedSplit([each.heldout for each in self.sets.values()], self.shares)
 
     @property
     def digest(self) -> str:

@@ -198,7 +198,7 @@ def _rows(values: np.ndarray) -> pa.Array:
 
 def _statistics(folder: Path, train: dataset.Split) -> Statistics:
     seen: dict[str, list[np.ndarray]] = {"state": [], "actions": []}
-    episodes, rows = train.locate(np.array(train.spread(STATISTICS_WINDOWS)))
+    episodes, rows = train.locate(np.array(train.evenly_spaced(STATISTICS_WINDOWS)))
     for episode, places in itertools.groupby(zip(episodes.tolist(), rows.tolist(), strict=True), lambda x: x[0]):
         chosen = np.array([row for _, row in places])
         for block in _mapped_blocks(dataset.episode_file(folder, episode)):

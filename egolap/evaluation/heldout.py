@@ -14,9 +14,9 @@ from egolap.actors.sampler import Sampler
 from egolap.checkpoints import manifest
 from egolap.config.jobs import GrpoConfig, RewardConfig, SamplingConfig
 from egolap.data import contract
-from egolap.data.dataset import Window
-from egolap.data.loader import Encoder
-from egolap.data.mixture import Joined, Mixture
+from egolap.data.dataset import Sample
+from egolap.data.loader import Processor
+from egolap.data.mixture import ConcatenatedSplit, Mixture
 from egolap.errors import UserError
 from egolap.rewards.service import RewardService
 from egolap.rollouts import Probe, ProbeResult, Scores, Target
@@ -29,18 +29,18 @@ Measures = dict[str, np.ndarray]  # one value for each observation
 
 
 def make_probe(
-    heldout: Joined, encoder: Encoder, positions: Sequence[int], prompt_room: int, samples: int = SAMPLES
+    heldout: ConcatenatedSplit, processor: Processor, positions: Sequence[int], prompt_room: int, samples: int = SAMPLES
 ) -> tuple[Probe, list[Target]]:
     windows = [heldout[position] for position in positions]
     probe = Probe(
         step=0,
         indices=list(positions),
-        observations=[encoder.observation(window) for window in windows],
+        observations=[processor.observation(window) for window in windows],
         prompt_room=prompt_room,
         samples=samples,
-        actions=np.stack([encoder.actions(window) for window in windows]),
+        actions=np.stack([processor.actions(window) for window in windows]),
     )
-    return probe, [encoder.target(window) for window in windows]
+    return probe, [processor.target(window) for window in windows]
 
 
 def by_observation(results: Sequence[ProbeResult], scores: Sequence[Scores]) -> Measures:
@@ -111,11 +111,11 @@ def data_of(checkpoint: manifest.Checkpoint, data: files.PathLike | None) -> Mix
         raise UserError(f"{checkpoint.folder} is not part of a run, so its data is unknown; pass --data DIR")
     dataset = home.dataset() if home and not data else Mixture(str(data))
     dataset.verify()
-    contract.check_unseen(checkpoint.card.trained_episodes, dataset)
+    contract.check_unseen(checkpoint.metadata.trained_episodes, dataset)
     return dataset
 
 
-def episodes_of(dataset: Mixture, windows: Iterable[Window]) -> Int[np.ndarray, " N"]:
+def episodes_of(dataset: Mixture, windows: Iterable[Sample]) -> Int[np.ndarray, " N"]:
     """A number for each episode, whichever set it is in."""
     names = list(dataset.sets)
     return np.array([window.episode * len(names) + names.index(window.dataset) for window in windows])
@@ -131,22 +131,26 @@ def _measure(
     home = RunFolder.holding(checkpoint.folder)
     trained = home.info().settings if home else GrpoConfig()
     dataset = data_of(checkpoint, data)
-    encoder = checkpoint.card.encoder(dataset, trained_on=bool(home and home.info().data_digest == dataset.digest))
-    if not (positions := dataset.heldout.spread(observations or len(dataset.heldout))):
+    processor = checkpoint.metadata.processor(
+        dataset, trained_on=bool(home and home.info().data_digest == dataset.digest)
+    )
+    if not (positions := dataset.heldout.evenly_spaced(observations or len(dataset.heldout))):
         raise UserError(f"{dataset.location} has no held-out second of motion; prepare it with a smaller holdout_every")
     own = trained.sampling if isinstance(trained, GrpoConfig) else SamplingConfig()
     room = {key: max(getattr(own, key), getattr(SamplingConfig(), key)) for key in ("max_tokens", "reasoning_tokens")}
     sampling = SamplingConfig.parse({"mode": (mode := mode or own.mode), "batch": BATCH} | room, "--mode")
     sampler = Sampler(GrpoConfig(sampling=sampling, precision=trained.precision), str(checkpoint.folder))
     episodes = episodes_of(dataset, (dataset.heldout[position] for position in positions))
-    prompt_room = encoder.room(dataset.train).prompt
+    prompt_room = processor.room(dataset.train).prompt
     probes = (
-        make_probe(dataset.heldout, encoder, positions[first : first + BATCH], prompt_room, samples)
+        make_probe(dataset.heldout, processor, positions[first : first + BATCH], prompt_room, samples)
         for first in tqdm(range(0, len(positions), BATCH), "held-out batches", disable=None)
     )
-    if checkpoint.card.actions != "language":  # there are no words to cost
+    if checkpoint.metadata.actions != "language":  # there are no words to cost
         return {"flow_loss": np.concatenate([sampler.flow_losses(probe) for probe, _ in probes]), "episode": episodes}
-    service = RewardService(RewardConfig(), checkpoint.card.tokenizer, checkpoint.card.conventions, mode == "reasoning")
+    service = RewardService(
+        RewardConfig(), checkpoint.metadata.tokenizer, checkpoint.metadata.conventions, mode == "reasoning"
+    )
     results, scores = [], []
     for probe, targets in probes:
         results += (found := sampler.probe(probe))

@@ -15,8 +15,8 @@ from egolap import files
 from egolap.checkpoints import manifest, store
 from egolap.config.model import ModelConfig
 from egolap.data import contract, loader
-from egolap.data.dataset import Window
-from egolap.data.mixture import Joined, Mixture
+from egolap.data.dataset import Sample
+from egolap.data.mixture import ConcatenatedSplit, Mixture
 from egolap.errors import UserError
 from egolap.evaluation import heldout
 from egolap.evaluation.heldout import Measures
@@ -27,7 +27,7 @@ DIRECTIONS = ("robot_to_human", "human_to_robot")
 OBSERVATIONS, MAX_OBSERVATIONS = 1024, 8192  # of each kind of body
 
 
-def pool(model: ModelConfig, weights: Weights, views: loader.Views) -> Float[Array, "B D"]:
+def pool(model: ModelConfig, weights: Weights, views: loader.ObservationBatch) -> Float[Array, "B D"]:
     """The mean of the last layer over images and prompt."""
     states, prefix = trunk.run_prefix(model.trunk, weights, vision.observe(model.vision, weights, *views))
     return jnp.mean(states, axis=1, where=prefix.mask[..., None])
@@ -44,7 +44,7 @@ def first_ranks(
     return 1 + ((similarity >= nearest) & ~same).sum(1)
 
 
-def skill(window: Window) -> str:
+def skill(window: Sample) -> str:
     """The verb: the first word of its subtask, or else of its instruction."""
     return next(iter(re.findall(r"\w+", (window.subtask or window.instruction).casefold())), "")
 
@@ -82,7 +82,7 @@ def retrieve(
     return {name: heldout.summarise(each) | {"queries": len(each["r1"])} for name, each in found.items()}
 
 
-def queries(dataset: Mixture, observations: int) -> list[list[Window]]:
+def queries(dataset: Mixture, observations: int) -> list[list[Sample]]:
     """Held-out windows of robots, and of people, with the skills that both show."""
     if observations > MAX_OBSERVATIONS:
         raise UserError(f"retrieval takes at most {MAX_OBSERVATIONS} observations; ask for fewer")
@@ -91,8 +91,8 @@ def queries(dataset: Mixture, observations: int) -> list[list[Window]]:
         splits = [each.heldout for each in dataset.sets.values() if each.human == human and len(each.heldout)]
         if not splits:
             raise UserError(f"{dataset.location} lacks held-out robots or people; pass --data a mixture of both")
-        joined = Joined(splits, [1.0] * len(splits))
-        sides.append([joined[position] for position in joined.spread(observations)])
+        joined = ConcatenatedSplit(splits, [1.0] * len(splits))
+        sides.append([joined[position] for position in joined.evenly_spaced(observations)])
     if len(shared := set(map(skill, sides[0])) & set(map(skill, sides[1]))) < 2:
         raise UserError(
             f"the robots and people of {dataset.location} share under two skills, by the first word of their "
@@ -101,12 +101,14 @@ def queries(dataset: Mixture, observations: int) -> list[list[Window]]:
     return [[window for window in side if skill(window) in shared] for side in sides]
 
 
-def _features(checkpoint: manifest.Checkpoint, dataset: Mixture, windows: Sequence[Window]) -> Float[np.ndarray, "N D"]:
+def _features(checkpoint: manifest.Checkpoint, dataset: Mixture, windows: Sequence[Sample]) -> Float[np.ndarray, "N D"]:
     """The instruction is withheld, since it names the skill. An unknown body has its set's statistics."""
-    card, model = checkpoint.card, checkpoint.card.model
-    encoder = card.model_copy(update={"embodiments": contract.adapt(card.embodiments, dataset)}).encoder(dataset)
+    metadata, model = checkpoint.metadata, checkpoint.metadata.model
+    processor = metadata.model_copy(update={"embodiments": contract.adapt(metadata.embodiments, dataset)}).processor(
+        dataset
+    )
     weights = jax.device_put(store.load(checkpoint.folder / manifest.WEIGHTS, ("vision.", "trunk."), dtype="float32"))
-    seen = [encoder.observation(replace(window, instruction="")) for window in windows]
+    seen = [processor.observation(replace(window, instruction="")) for window in windows]
     room, pooled = max(len(each.prompt) for each in seen), jax.jit(functools.partial(pool, model))
     seen += seen[-1:] * (-len(seen) % heldout.BATCH)
     batches = (seen[first : first + heldout.BATCH] for first in range(0, len(seen), heldout.BATCH))

@@ -25,7 +25,12 @@ from egolap.runs.folder import RunFolder
 from egolap.runs.settings import within
 
 OBSERVATIONS = 2048
-IGNORED = ("seed", "simulated_episodes", *(key for key in GrpoConfig.FREE if key != "steps"), *GrpoConfig.HARDWARE)
+IGNORED = (
+    "seed",
+    "simulated_episodes",
+    *(key for key in GrpoConfig.RESULT_NEUTRAL if key != "steps"),
+    *GrpoConfig.HARDWARE,
+)
 AXES = {"step": "step", "tokens": "sampled tokens", "seconds": "seconds"}
 CURVES = {
     "heldout_sampled_cost": "Held-out sampled cost",
@@ -140,8 +145,8 @@ def _caveats(arms: Arms, data: Mixture) -> list[str]:
         f"{name} has one seed, so its interval leaves out chance in training."
         for name in (single if len(single) < max(3, len(arms)) else ["Each arm"])
     ]
-    cards = [manifest.find(runs[0].path).card for runs in arms.values()]
-    robots = [contract.robots_for_datasets(card.embodiments, data, trained_on=True) for card in cards]
+    all_metadata = [manifest.find(runs[0].path).metadata for runs in arms.values()]
+    robots = [contract.robots_for_datasets(metadata.embodiments, data, trained_on=True) for metadata in all_metadata]
     if len({repr([robot.statistics.actions for robot in each.values()]) for each in robots}) > 1:
         caveats.append("The arms normalise actions differently, so their flow losses are not on one scale.")
     return caveats

@@ -21,7 +21,7 @@ from egolap.experiments.metrics import Protocol
 from egolap.experiments.study import check_rationales
 from egolap.orchestrator.opening import simulated
 from egolap.orchestrator.pretraining import pretrain
-from egolap.pretrain.card import check_grounded
+from egolap.pretrain.initial import check_grounded
 from egolap.runs.folder import RunFolder
 from egolap.sim import tasks
 from egolap.targets import codecs

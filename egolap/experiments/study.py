@@ -9,7 +9,7 @@ import numpy as np
 from egolap import files, plan
 from egolap.checkpoints import manifest
 from egolap.config.jobs import GrpoConfig, PretrainConfig
-from egolap.data.loader import specimens
+from egolap.data.loader import calibration_samples
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
 from egolap.experiments import comparison
@@ -56,7 +56,7 @@ def study(
 
 
 def check_rationales(dataset: Mixture) -> None:
-    if not any(window.rationale for window in specimens(dataset.train)):
+    if not any(window.rationale for window in calibration_samples(dataset.train)):
         raise UserError(
             f"{dataset.location} has no rationales, so the arms would not differ; add them with `egolap annotate`"
         )
@@ -64,17 +64,19 @@ def check_rationales(dataset: Mixture) -> None:
 
 def _control(config: PretrainConfig, baseline: RunFolder, dataset: Mixture) -> PretrainConfig:
     """As many supervised steps as take the baseline's FLOPs, on a new pass of the same schedule."""
-    card, rows, rl = manifest.find(baseline.path).card, baseline.rows(), baseline.info().config
-    encoder, cameras = card.encoder(dataset, trained_on=True), dataset.cameras
-    windows = [dataset.train[position] for position in dataset.train.spread(SAMPLED_WINDOWS)]
-    prompt = round(np.mean([len(encoder.observation(window).prompt) for window in windows]))
-    lengths = [[len(encoder.codec.target(encoder.target(w).action, r)[0]) for r in ("", w.rationale)] for w in windows]
+    metadata, rows, rl = manifest.find(baseline.path).metadata, baseline.rows(), baseline.info().config
+    processor, cameras = metadata.processor(dataset, trained_on=True), dataset.cameras
+    windows = [dataset.train[position] for position in dataset.train.evenly_spaced(SAMPLED_WINDOWS)]
+    prompt = round(np.mean([len(processor.observation(window).prompt) for window in windows]))
+    lengths = [
+        [len(processor.tokenizer.target(processor.target(w).action, r)[0]) for r in ("", w.rationale)] for w in windows
+    ]
     text = float(np.mean(lengths, axis=0) @ [1 - config.reasoning_context, config.reasoning_context])
     groups = len(rows) * rl["observations"]
-    spent = plan.grpo_flops(card.model, plan.Shape(cameras, prompt, sum(row["tokens"] for row in rows) / groups))
+    spent = plan.grpo_flops(metadata.model, plan.Shape(cameras, prompt, sum(row["tokens"] for row in rows) / groups))
     total = groups * (spent["sample"] + spent["reference"] + rl["update"]["passes"] * spent["learn"])
     steps = max(
-        2, round(total / config.batch_size / plan.pretrain_flops(card.model, plan.Shape(cameras, prompt, text)))
+        2, round(total / config.batch_size / plan.pretrain_flops(metadata.model, plan.Shape(cameras, prompt, text)))
     )
     schedule = {
         "warmup_steps": min(config.optimizer.warmup_steps, steps // 10),

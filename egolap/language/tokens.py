@@ -18,7 +18,7 @@ MAX_PROMPT_TOKENS = 1024
 MAX_RATIONALE_TOKENS = 512
 
 
-class Codec:
+class Tokenizer:
     """Prompt, markers, rationale and action are encoded apart, so that no token spans two of them."""
 
     def __init__(self, tokenizer_json: str, conventions: Conventions) -> None:

@@ -20,10 +20,10 @@ from egolap.rollouts import Group
 class Pass(NamedTuple):
     """The groups that go through the model together."""
 
-    inputs: trunk.Inputs
+    inputs: trunk.PrefixInputs
     tree: tree.Tree
     tokens: loss.Tokens
-    encoded: trunk.Encoded | None = None  # if the sampler has done that already
+    encoded: trunk.PrefixVjp | None = None  # if the sampler has done that already
 
 
 def assemble(
@@ -55,7 +55,7 @@ def assemble(
         reference=np.stack([group.reference_logprobs for group in groups]),
         old=sampler,
     )
-    inputs = trunk.Inputs(features, prompt, np.concatenate([images, live], axis=1))
+    inputs = trunk.PrefixInputs(features, prompt, np.concatenate([images, live], axis=1))
     return Pass(inputs, tree.pack(marker, ids, lengths * (shares > 0)[:, None], chunk_tokens, merge), tokens)
 
 

@@ -13,32 +13,32 @@ from egolap.checkpoints import manifest, store
 from egolap.config.jobs import GrpoConfig
 from egolap.data import loader
 from egolap.errors import JobError
-from egolap.language.tokens import Codec
+from egolap.language.tokens import Tokenizer
 from egolap.learner import gradients, loss
 from egolap.model import tree, trunk, weights
 from egolap.model.layers import Weights, scope
-from egolap.rollouts import Batch, Seat, WeightUpdate
+from egolap.rollouts import Batch, Peer, WeightUpdate
 from egolap.training import mesh, optimizer, sync
 from egolap.training.mesh import Mesh
 
 
 class Learner:
-    def __init__(self, config: GrpoConfig, run: str, start: str, resume: str | None, seat: Seat) -> None:
+    def __init__(self, config: GrpoConfig, run: str, start: str, resume: str | None, peer: Peer) -> None:
         mesh.reserve_cpu_devices(config.learner.devices)
-        mesh.join_hosts(seat, config.learner.hosts, config.cluster.start_seconds)
-        self._config, self._seat = config, seat
+        mesh.join_hosts(peer, config.learner.hosts, config.cluster.start_seconds)
+        self._config, self._seat = config, peer
         self._send = sync.encode if config.fleet.actors else sync.hand_over
         self._mesh = Mesh.claim("learner", config.learner, config.learner.fsdp, config.learner.hosts)
-        card = manifest.Checkpoint.open(start).card
-        self._marker = Codec(card.tokenizer, card.conventions).marker(config.sampling.mode)
-        self._saver = store.Saver(run, config.checkpoint, card)
+        metadata = manifest.Checkpoint.open(start).metadata
+        self._marker = Tokenizer(metadata.tokenizer, metadata.conventions).marker(config.sampling.mode)
+        self._saver = store.Saver(run, config.checkpoint, metadata)
 
         # With adapters, a checkpoint's weights are merged, so the frozen part always comes from the start.
         source = start if config.lora.rank else resume or start
         self._frozen = store.load(files.path(source) / manifest.WEIGHTS, place=self._mesh.sharding, dtype="float32")
         state = files.path(resume) / manifest.STATE if resume else None
         saved = store.load(state, ("adam.", "adapters."), self._mesh.sharding) if state else {}
-        layout = weights.trained_by_grpo(card.model, config.lora.rank)
+        layout = weights.trained_by_grpo(metadata.model, config.lora.rank)
         if config.lora.rank:
             trained = scope(saved, "adapters") or self._mesh.place(weights.initialise(layout, config.seed))
         else:
@@ -52,12 +52,12 @@ class Learner:
         self._remember(manifest.Checkpoint.open(resume).step if resume else 0)
 
         self._accumulate = self._mesh.jit(
-            functools.partial(gradients.accumulate, card.model.trunk, config),
+            functools.partial(gradients.accumulate, metadata.model.trunk, config),
             donate_argnums=0,
             out_shardings=(self._mesh.shardings(trained), self._mesh.replicated),
         )
-        self._encode = self._mesh.jit(functools.partial(trunk.encode_prefix, card.model.trunk))
-        score = functools.partial(tree.score, card.model.trunk, temperature=config.sampling.temperature)
+        self._encode = self._mesh.jit(functools.partial(trunk.encode_prefix, metadata.model.trunk))
+        score = functools.partial(tree.score, metadata.model.trunk, temperature=config.sampling.temperature)
         self._score = self._mesh.jit(score, out_shardings=self._mesh.batch)
         self._mismatch = self._mesh.jit(loss.sampler_mismatch, out_shardings=self._mesh.replicated)
 

@@ -24,7 +24,7 @@ Layers = tuple[KV, ...]
 Drawn = tuple[Int[Array, "B G"], Float[Array, "B G"]]
 
 
-class Completions(NamedTuple):
+class Decoded(NamedTuple):
     """Zero after each completion's `lengths`, which count its EOS."""
 
     tokens: Int[Array, "B G T"]
@@ -34,7 +34,7 @@ class Completions(NamedTuple):
 
 
 class State(NamedTuple):
-    out: Completions
+    out: Decoded
     cache: Layers  # flipped
     twins: Int[Array, "B G"]  # the first completion that has the same tokens
     t: Int[Array, ""]
@@ -49,7 +49,7 @@ def decode(
     temperature: float,
     stop: int = EOS,
     merge: bool = True,
-) -> Completions:
+) -> Decoded:
     """Continue `marker`. The randomness is all in `uniforms`: one number for each token that may be drawn."""
     (b, g, limit), prefix = uniforms.shape, prefix.before(marker[:1])
     given, slots = len(marker), len(marker) + limit - 1
@@ -82,7 +82,7 @@ def decode(
     empty = jnp.zeros((b, config.kv_heads, 1, slots, config.head_size), weights["trunk.embedding"].dtype)
     cache = _write(_flip((KV(empty, empty),) * config.layers), newest, 0)
     zeros, first = jnp.zeros((b, g, limit), jnp.int32), jnp.zeros((b, g), jnp.int32)
-    out = Completions(zeros, zeros.astype(jnp.float32), first, first.astype(bool))
+    out = Decoded(zeros, zeros.astype(jnp.float32), first, first.astype(bool))
     drawn = jax.vmap(draw)(logits, first, uniforms[:, :, 0])
     start = _advance(State(out, _pick_rows(cache, first), first, jnp.int32(0)), drawn, stop)
     return jax.lax.while_loop(lambda state: (state.t < limit) & ~state.out.finished.all(), step, start).out
@@ -92,7 +92,7 @@ def _advance(state: State, drawn: Drawn, stop: int) -> State:
     out, t = state.out, state.t
     tokens, logprobs = (jnp.where(out.finished, blank, x) for blank, x in zip((PAD, 0.0), drawn, strict=True))
     same = (state.twins[:, :, None] == state.twins[:, None]) & (tokens[:, :, None] == tokens[:, None])
-    out = Completions(
+    out = Decoded(
         out.tokens.at[:, :, t].set(tokens),
         out.logprobs.at[:, :, t].set(logprobs),
         out.lengths + ~out.finished,

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from egolap.model import fused
-from egolap.model.products import matmul
+from egolap.model.matmul import matmul
 
 Weights = dict[str, Array]
 Rotation = Float[Array, "B #R N 2 half"]  # cosines and sines

@@ -10,10 +10,10 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from egolap.config.model import TrunkConfig
 from egolap.language.tokens import ECHO
 from egolap.model.layers import KV, Rotation, Weights, attend, gated_mlp, linear, project, rms, rotation, scope
-from egolap.model.products import matmul
+from egolap.model.matmul import matmul
 
 
-class Inputs(NamedTuple):
+class PrefixInputs(NamedTuple):
     """An observation as the trunk takes it. `mask` is false for absent cameras and for padding."""
 
     features: Shaped[np.ndarray | Array, "B I D"]
@@ -48,13 +48,13 @@ class Cache(NamedTuple):
     filled: Bool[Array, " M"]
 
 
-def encode_prefix(config: TrunkConfig, weights: Weights, inputs: Inputs, remat: bool = False) -> Prefix:
+def encode_prefix(config: TrunkConfig, weights: Weights, inputs: PrefixInputs, remat: bool = False) -> Prefix:
     """This leaves the last layer's output unread, so the compiler keeps only that layer's keys and values."""
     return run_prefix(config, weights, inputs, remat)[1]
 
 
 def run_prefix(
-    config: TrunkConfig, weights: Weights, inputs: Inputs, remat: bool = False
+    config: TrunkConfig, weights: Weights, inputs: PrefixInputs, remat: bool = False
 ) -> tuple[Float[Array, "B P D"], Prefix]:
     """The final states of images and prompt, and what text needs of them."""
     features, prompt, mask = map(jnp.asarray, inputs)
@@ -69,18 +69,20 @@ def run_prefix(
     return _norm(weights["trunk.norm"], x[:, 0]), Prefix(tuple(layers), mask, last)
 
 
-class Encoded(NamedTuple):
+class PrefixVjp(NamedTuple):
     prefix: Prefix
     pull_back: Any  # from the cotangents of the prefix's layers to the gradient; it holds the activations
 
 
-def encode_for_gradient(config: TrunkConfig, remat: bool, trained: Weights, frozen: Weights, inputs: Inputs) -> Encoded:
+def encode_for_gradient(
+    config: TrunkConfig, remat: bool, trained: Weights, frozen: Weights, inputs: PrefixInputs
+) -> PrefixVjp:
     def encode(trained: Weights) -> tuple[tuple[KV, ...], Prefix]:
         prefix = encode_prefix(config, frozen | trained, inputs, remat)
         return prefix.layers, prefix
 
     _, pull_back, prefix = jax.vjp(encode, trained, has_aux=True)
-    return Encoded(prefix, pull_back)
+    return PrefixVjp(prefix, pull_back)
 
 
 def run_text(

@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from egolap.config.model import VisionConfig
 from egolap.model.layers import Weights, linear, rms, scope, self_attention
-from egolap.model.trunk import Inputs
+from egolap.model.trunk import PrefixInputs
 
 
 def observe(
@@ -18,10 +18,12 @@ def observe(
     prompt: Int[np.ndarray | Array, "B L"],
     prompt_mask: Bool[np.ndarray | Array, "B L"],
     remat: bool = False,
-) -> Inputs:
+) -> PrefixInputs:
     """Observations, as the trunk takes them."""
     features = encode_images(config, weights, jnp.asarray(pixels, jnp.float32), remat)
-    return Inputs(features, prompt, jnp.concatenate([cameras.repeat(config.patches, axis=1), prompt_mask], axis=1))
+    return PrefixInputs(
+        features, prompt, jnp.concatenate([cameras.repeat(config.patches, axis=1), prompt_mask], axis=1)
+    )
 
 
 def encode_images(

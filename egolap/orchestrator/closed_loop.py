@@ -13,15 +13,16 @@ from tqdm import tqdm
 from egolap import files
 from egolap.checkpoints import manifest
 from egolap.checkpoints.manifest import Checkpoint
+from egolap.cluster import ray_backend
+from egolap.cluster.workers import LOGS, Backend
 from egolap.config.closed_loop import SimConfig
 from egolap.config.jobs import ClusterConfig, RoleConfig
+from egolap.envs.runner import EpisodeRunner, Unit
 from egolap.evaluation import success
-from egolap.evaluation.driving import Driver, Unit
-from egolap.orchestrator import cluster, pool
-from egolap.orchestrator.workers import LOGS, Site
+from egolap.orchestrator import pool
 from egolap.runs import trials
 from egolap.runs.folder import RunFolder
-from egolap.runs.trials import Trials
+from egolap.runs.trials import SimResult
 from egolap.sim import tasks
 
 # Demonstrations have the layouts below these. Choosing on the layouts that are reported would flatter the choice.
@@ -44,12 +45,12 @@ def evaluate(
     )
 
 
-def measure_all(runs: Sequence[files.PathLike], config: SimConfig, address: str = "") -> list[Trials]:
+def measure_all(runs: Sequence[files.PathLike], config: SimConfig, address: str = "") -> list[SimResult]:
     """Of a run, its best checkpoint if it keeps one, and else its newest."""
     checkpoints = [manifest.find(each, best=True) for each in runs]
     settings, results = ClusterConfig(address=address), []
     tasks.select(config.tasks)
-    with cluster.connect(settings) if config.workers else contextlib.nullcontext(Site()) as site:
+    with ray_backend.connect(settings) if config.workers else contextlib.nullcontext(Backend()) as site:
         for checkpoint in checkpoints:
             holder = RunFolder.holding(checkpoint.folder)
             placed = (
@@ -60,8 +61,8 @@ def measure_all(runs: Sequence[files.PathLike], config: SimConfig, address: str 
 
 
 def measure(
-    site: Site, settings: ClusterConfig, checkpoint: Checkpoint, config: SimConfig, home: epath.Path, purpose: str
-) -> Trials:
+    site: Backend, settings: ClusterConfig, checkpoint: Checkpoint, config: SimConfig, home: epath.Path, purpose: str
+) -> SimResult:
     """The suite's results are kept, and not measured twice. Your own environment may have changed since."""
     folder, names = trials.place(home, checkpoint.weights_digest, purpose, config), tasks.select(config.tasks)
     if (folder / trials.EPISODES).exists() and set(names) <= tasks.TASKS.keys():
@@ -73,18 +74,18 @@ def measure(
         for name in names
         for first in range(0, len(seeds), UNIT_EPISODES)
     ]
-    role = Driver, str(checkpoint.folder), SimConfig.model_validate(trials.settings_of(config))
+    role = EpisodeRunner, str(checkpoint.folder), SimConfig.model_validate(trials.settings_of(config))
     workers = max(1, config.workers * site.remote)
     site.logs = home / LOGS
     with contextlib.closing(
-        pool.spread(site, settings, workers, RoleConfig(device="cpu"), role, Driver.run, units)
+        pool.spread(site, settings, workers, RoleConfig(device="cpu"), role, EpisodeRunner.run, units)
     ) as done:
         outcomes = [vars(each) for unit in tqdm(done, "tasks", len(units), disable=None, leave=False) for each in unit]
     outcomes.sort(key=lambda each: (names.index(each["task"]), each["seed"]))
     return trials.write(folder, checkpoint.step, purpose, config, outcomes)
 
 
-def keep_best(site: Site, settings: ClusterConfig, run: RunFolder, config: SimConfig, step: int) -> None:
+def keep_best(site: Backend, settings: ClusterConfig, run: RunFolder, config: SimConfig, step: int) -> None:
     """The holder is measured with today's settings too."""
     trial = functools.partial(measure, site, settings, config=config, home=run.path, purpose="selection")
     folder = manifest.step_folder(run.path, step) if step else run.start

@@ -14,23 +14,23 @@ from egolap import files
 from egolap.actors.sampler import Sampler
 from egolap.actors.vllm.sampler import SHARED_GPU, VllmSampler
 from egolap.checkpoints import manifest
-from egolap.checkpoints.manifest import Card, Checkpoint
+from egolap.checkpoints.manifest import Checkpoint, ModelMetadata
+from egolap.cluster import ray_backend
+from egolap.cluster.fleet import Fleet, Task
+from egolap.cluster.workers import Backend, Worker, WorkerLostError
 from egolap.config.jobs import GrpoConfig, RoleConfig
-from egolap.data.dataset import Window
+from egolap.data.dataset import Sample
 from egolap.data.loader import Loader
 from egolap.data.mixture import Mixture
 from egolap.errors import JobError, UserError
 from egolap.evaluation import heldout
 from egolap.learner.learner import Learner
-from egolap.orchestrator import cluster
-from egolap.orchestrator.fleet import Fleet, Task
 from egolap.orchestrator.job import Job, describe
 from egolap.orchestrator.opening import OpenRun, Requirements, open_run
 from egolap.orchestrator.versions import Versions
-from egolap.orchestrator.workers import Site, Worker, WorkerLostError
 from egolap.rewards.scoring import load_function
 from egolap.rewards.service import RewardService
-from egolap.rollouts import Batch, Samples, Scores, Target, Work
+from egolap.rollouts import Batch, Completions, RolloutRequest, Scores, Target
 from egolap.runs import records
 from egolap.runs.code_digest import code_digest
 from egolap.runs.folder import Row, RunFolder
@@ -54,7 +54,7 @@ def grpo(
             with placed(config) as (site, config), contextlib.closing(GrpoJob(config, run, site)) as job:
                 job.train()
         else:  # a kill may have come between the last save and its evaluation
-            compete(Site(), config, run, config.steps)
+            compete(Backend(), config, run, config.steps)
     return status(out)
 
 
@@ -62,26 +62,26 @@ class GrpoRequirements(Requirements[GrpoConfig]):
     def default_start(self, config: GrpoConfig) -> files.PathLike | None:
         raise UserError("GRPO starts from a pre-trained model; pass --init CHECKPOINT")
 
-    def card(
+    def metadata(
         self, config: GrpoConfig, data: Mixture, source: Checkpoint | None, earlier: RunFolder | None, trained_on: bool
-    ) -> Card:
+    ) -> ModelMetadata:
         assert source is not None
         select_tasks(config.sim.tasks)
         if config.rewards.function:
             load_function(config.rewards.function)
-        if source.card.actions != "language":
+        if source.metadata.actions != "language":
             raise UserError(
-                f"{source.folder} was trained with target.actions={source.card.actions}, for which there is no parser: "
+                f"{source.folder} was trained with target.actions={source.metadata.actions}, for which there is no parser: "
                 "GRPO's reward reads the motion from a language action; pre-train with target.actions=language"
             )
-        if not source.card.speaks:
+        if not source.metadata.has_language_actions:
             raise UserError(f"{source.folder} has not learnt language actions; run `egolap pretrain --init` on it")
-        encoder, sampling = source.card.encoder(data, trained_on), config.sampling
-        encoder.codec.marker(sampling.mode)  # refuses a mode that the checkpoint lacks
-        longest = encoder.room(data.train).action
+        processor, sampling = source.metadata.processor(data, trained_on), config.sampling
+        processor.tokenizer.marker(sampling.mode)  # refuses a mode that the checkpoint lacks
+        longest = processor.room(data.train).action
         if longest > sampling.max_tokens and not sampling.ignore_eos:  # a right answer must be able to be valid
             raise UserError(f"sampling.max_tokens is too small: actions in this set take {longest} tokens; raise it")
-        return source.card.having_seen(data)
+        return source.metadata.having_seen(data)
 
     def code_digest(self, config: GrpoConfig) -> str:
         if not config.rewards.function:
@@ -90,7 +90,7 @@ class GrpoRequirements(Requirements[GrpoConfig]):
         return code_digest(config.rewards.function)
 
 
-def compete(site: Site, config: GrpoConfig, run: OpenRun, step: int) -> None:
+def compete(site: Backend, config: GrpoConfig, run: OpenRun, step: int) -> None:
     """If `sim.every` asks for it, keep the best of the start and the checkpoints so far."""
     if config.sim.every:
         from egolap.orchestrator.closed_loop import keep_best  # only this needs Gymnasium
@@ -100,14 +100,14 @@ def compete(site: Site, config: GrpoConfig, run: OpenRun, step: int) -> None:
 
 
 @contextlib.contextmanager
-def placed(config: GrpoConfig) -> Iterator[tuple[Site, GrpoConfig]]:
+def placed(config: GrpoConfig) -> Iterator[tuple[Backend, GrpoConfig]]:
     if config.fleet.actors == 0:
         if config.sampling.backend == "vllm":
             os.environ.setdefault(*SHARED_GPU)
         reserve_cpu_devices(max(config.learner.devices, config.sampler.devices))
-        yield Site(), config
+        yield Backend(), config
         return
-    with cluster.connect(config.cluster) as site:
+    with ray_backend.connect(config.cluster) as site:
         roles = {"learner": (config.learner, config.learner.hosts), "sampler": (config.sampler, config.fleet.actors)}
         yield site, config.model_copy(update=site.settle(roles))
 
@@ -118,18 +118,18 @@ class GrpoJob(Job):
     SHOWN = ("reward", "invalid_rate", "kl")
     config: GrpoConfig
 
-    def __init__(self, config: GrpoConfig, run: OpenRun, site: Site) -> None:
+    def __init__(self, config: GrpoConfig, run: OpenRun, site: Backend) -> None:
         super().__init__(config, run, site)
         order = run.folder.info().data_order
-        self._encoder = run.card.encoder(run.dataset, trained_on=True)
+        self._processor = run.metadata.processor(run.dataset, trained_on=True)
         self._loader = Loader(run.dataset.train, order.seed, order.offset)
-        self._room = self._encoder.room(run.dataset.train).prompt
+        self._room = self._processor.room(run.dataset.train).prompt
         self._sampler = VllmSampler if config.sampling.backend == "vllm" else self.SAMPLER
         self._fleet = Fleet(site, config, self._sampler, str(run.folder.start))
         self._rewards = self._spawn_rewards()  # its process starts while the first groups are sampled
         self._writer = ThreadPoolExecutor(1)
         self._versions = Versions(site, config.fleet.staleness)
-        self._ahead: dict[int, tuple[list[Window], list[Task]]] = {}
+        self._ahead: dict[int, tuple[list[Sample], list[Task]]] = {}
 
     def close(self) -> None:
         self._fleet.close()
@@ -161,7 +161,7 @@ class GrpoJob(Job):
         marks = [time.monotonic()]
         groups = self._fleet.gather(tasks, self.keep_watch)
         marks.append(time.monotonic())
-        targets = [self._encoder.target(window) for window in windows]
+        targets = [self._processor.target(window) for window in windows]
         scores = self._score(targets, [group.samples for group in groups])
         marks.append(time.monotonic())
         scored = records.ScoredStep(
@@ -187,9 +187,9 @@ class GrpoJob(Job):
 
     def validate(self, step: int) -> Row:
         split = self.run.dataset.heldout
-        units = _units(split.spread(self.config.validation.observations), self.config.unit_size)
+        units = _units(split.evenly_spaced(self.config.validation.observations), self.config.unit_size)
         probes, targets = zip(
-            *(heldout.make_probe(split, self._encoder, unit, self._room) for unit in units), strict=True
+            *(heldout.make_probe(split, self._processor, unit, self._room) for unit in units), strict=True
         )
         tasks = self._fleet.submit(self._sampler.probe, probes, self._versions.at_least(step), first=True)
         results = self._fleet.gather(tasks, lambda: None)  # the update is applied, so a signal waits for its row
@@ -210,10 +210,10 @@ class GrpoJob(Job):
         if step > config.steps:
             return
         windows = [self._loader[(step - 1) * config.observations + i] for i in range(config.observations)]
-        seen = list(map(self._encoder.observation, windows))
+        seen = list(map(self._processor.observation, windows))
         recurs = self._loader.recurs((config.steps - step) * config.observations)
         units = [
-            Work(
+            RolloutRequest(
                 step=step,
                 indices=list(unit),
                 observations=[seen[i] for i in unit],
@@ -229,13 +229,18 @@ class GrpoJob(Job):
         records.write_rollouts(self.run.folder, scored)
         return records.summarise(scored)
 
-    def _score(self, targets: list[Target], samples: list[Samples]) -> list[Scores]:
+    def _score(self, targets: list[Target], samples: list[Completions]) -> list[Scores]:
         """A lost service is started again. No failure ever becomes a reward."""
-        config, card, failures = self.config, self.run.card, 0
+        config, metadata, failures = self.config, self.run.metadata, 0
         while True:
             try:
                 if not self._rewards.pid:
-                    arguments = config.rewards, card.tokenizer, card.conventions, config.sampling.mode == "reasoning"
+                    arguments = (
+                        config.rewards,
+                        metadata.tokenizer,
+                        metadata.conventions,
+                        config.sampling.mode == "reasoning",
+                    )
                     self._rewards.build(config.cluster.start_seconds, RewardService, *arguments)
                 return self._rewards.call(config.rewards.seconds, RewardService.score, targets, samples)
             except WorkerLostError as error:

@@ -14,11 +14,11 @@ from typing import Any, ClassVar
 
 from tqdm import tqdm
 
+from egolap.cluster.workers import LOGS, Backend, Worker, WorkerLostError, collect
 from egolap.config.jobs import JobConfig
 from egolap.errors import JobError, StoppedError
 from egolap.orchestrator.opening import OpenRun
-from egolap.orchestrator.workers import LOGS, Site, Worker, WorkerLostError, collect
-from egolap.rollouts import Seat
+from egolap.rollouts import Peer
 from egolap.runs import status
 from egolap.runs.folder import Row
 from egolap.runs.tracking import Tracker
@@ -32,7 +32,7 @@ class Job(abc.ABC):
     LEARNER: ClassVar[Any]
     SHOWN: ClassVar[tuple[str, ...]]
 
-    def __init__(self, config: JobConfig, run: OpenRun, site: Site) -> None:
+    def __init__(self, config: JobConfig, run: OpenRun, site: Backend) -> None:
         self.config, self.run, self.site = config, run, site
         site.logs = run.folder.path / LOGS
         self.learners: list[Worker] = []
@@ -139,7 +139,7 @@ class Job(abc.ABC):
         self.learners = [self.site.spawn(f"learner {rank}", role) for rank in range(role.hosts)]
         coordinator, *_ = [worker.locate(seconds) for worker in self.learners]
         calls = [
-            worker.submit(self.LEARNER, *self.learner_arguments(resume), Seat(rank=rank, coordinator=coordinator))
+            worker.submit(self.LEARNER, *self.learner_arguments(resume), Peer(rank=rank, coordinator=coordinator))
             for rank, worker in enumerate(self.learners)
         ]
         collect(self.learners, calls, seconds)

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from egolap import files
 from egolap.checkpoints import manifest
-from egolap.checkpoints.manifest import Card, Checkpoint
+from egolap.checkpoints.manifest import Checkpoint, ModelMetadata
 from egolap.config.jobs import JobConfig
 from egolap.data.dataset import Dataset
 from egolap.data.mixture import Mixture
@@ -29,9 +29,9 @@ class Requirements(abc.ABC, Generic[Config]):
         """The first weights, if there is no `--init`. None means random ones."""
 
     @abc.abstractmethod
-    def card(
+    def metadata(
         self, config: Config, data: Mixture, source: Checkpoint | None, earlier: RunFolder | None, trained_on: bool
-    ) -> Card:
+    ) -> ModelMetadata:
         """Check that the job can go on from `source`, and give the card of the checkpoints that it will save.
 
         `earlier` is the run that is resumed or forked. `trained_on` says that it was training on this very data.
@@ -52,7 +52,7 @@ class OpenRun(Generic[Config]):
     folder: RunFolder
     config: Config  # with what the run remembers
     dataset: Mixture
-    card: Card
+    metadata: ModelMetadata
     finished: bool
     check_lock: Callable[[], None]
 
@@ -80,18 +80,18 @@ def open_run(
     """Lock the run at `out`, which is begun unless it exists."""
     run = RunFolder(out)
     run.check_usable()
-    plan = card = None
+    plan = metadata = None
     if run.exists():
         settings.for_resume(config, run)  # refuses before the wait for the lock
     else:
         plan = _plan_fork(config, init, fork) if fork else _plan_start(config, needs, run, init)
         _check_outside(run, plan)
         tracking.check_available(plan.config.wandb)
-        card = _first_card(plan, needs, plan.data) if plan.data else None
+        metadata = _first_card(plan, needs, plan.data) if plan.data else None
     run.path.mkdir(parents=True, exist_ok=True)
     with lock.hold(run.path) as check_lock:
         if plan and not run.exists():  # another job may have begun it since
-            yield _begin(plan, needs, run, card, config, check_lock)
+            yield _begin(plan, needs, run, metadata, config, check_lock)
         else:
             yield _reopen(config, needs, run, init, check_lock)
 
@@ -157,24 +157,24 @@ def _check_outside(run: RunFolder, plan: _Plan) -> None:
             raise UserError(f"{place} lies inside {run.path}, which is not a run yet; choose another --out")
 
 
-def _first_card(plan: _Plan[Config], needs: Requirements[Config], data: Mixture) -> Card:
+def _first_card(plan: _Plan[Config], needs: Requirements[Config], data: Mixture) -> ModelMetadata:
     data.verify()
     same_data = plan.parent is not None and plan.parent.info().data_digest == data.digest
-    return needs.card(plan.config, data, plan.fork_point or plan.start, plan.parent, same_data)
+    return needs.metadata(plan.config, data, plan.fork_point or plan.start, plan.parent, same_data)
 
 
 def _begin(
     plan: _Plan[Config],
     needs: Requirements[Config],
     run: RunFolder,
-    card: Card | None,
+    metadata: ModelMetadata | None,
     given: Config,
     check_lock: Callable[[], None],
 ) -> OpenRun[Config]:
     run.begin()
     config = plan.config.model_copy(update={"data": str(plan.data.location) if plan.data else ""})
     data = plan.data or Mixture(simulated(run.simulated_data, config.simulated_episodes))
-    card = card or _first_card(plan, needs, data)
+    metadata = metadata or _first_card(plan, needs, data)
     record: dict[str, Any] = {"data_order": DataOrder.for_seed(config.seed)}
     if plan.start:
         plan.start.copy(run.start, state=False)
@@ -191,7 +191,7 @@ def _begin(
         **record,
     )
     run.write_info(info)
-    return OpenRun(folder=run, config=config, dataset=data, card=card, finished=False, check_lock=check_lock)
+    return OpenRun(folder=run, config=config, dataset=data, metadata=metadata, finished=False, check_lock=check_lock)
 
 
 def _history(start: Checkpoint) -> dict[str, Any]:
@@ -252,7 +252,7 @@ def _reopen(
     # A fork's first checkpoint is its parent's, which may not have met this data.
     trained_on = newest is not None and newest.step > info.fork_step
     trained_on |= bool(info.forks) and "data_digest" not in info.forks[-1].changed
-    card = needs.card(config, data, newest or start, run, trained_on)
+    metadata = needs.metadata(config, data, newest or start, run, trained_on)
 
     settings.report(given, config, run)
     own = files.is_inside(data.location, run.simulated_data) and not info.config["data"]
@@ -260,7 +260,7 @@ def _reopen(
     changes = {"config": config.model_dump(), "sources": given.provenance.sources, "code_digest": code_digest}
     run.write_info(info.model_copy(update=changes))
     finished = newest is not None and newest.step == config.steps
-    return OpenRun(folder=run, config=config, dataset=data, card=card, finished=finished, check_lock=check_lock)
+    return OpenRun(folder=run, config=config, dataset=data, metadata=metadata, finished=finished, check_lock=check_lock)
 
 
 def _own_start(run: RunFolder, init: files.PathLike | None) -> Checkpoint | None:

@@ -7,15 +7,15 @@ import threading
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
+from egolap.cluster.workers import Backend, Worker, WorkerLostError
 from egolap.config.jobs import ClusterConfig, RoleConfig
 from egolap.errors import JobError
-from egolap.orchestrator.workers import Site, Worker, WorkerLostError
 
 log = logging.getLogger(__name__)
 
 
 def spread(
-    site: Site,
+    site: Backend,
     cluster: ClusterConfig,
     workers: int,
     hardware: RoleConfig,

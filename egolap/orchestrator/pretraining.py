@@ -4,15 +4,15 @@ import contextlib
 from typing import Any
 
 from egolap import files
-from egolap.checkpoints.manifest import Card, Checkpoint
+from egolap.checkpoints.manifest import Checkpoint, ModelMetadata
+from egolap.cluster import ray_backend
+from egolap.cluster.workers import Backend
 from egolap.config.jobs import PretrainConfig
 from egolap.conversion.convert import imported
 from egolap.data.mixture import Mixture
-from egolap.orchestrator import cluster
 from egolap.orchestrator.job import Job
 from egolap.orchestrator.opening import Requirements, open_run
-from egolap.orchestrator.workers import Site
-from egolap.pretrain import card as cards
+from egolap.pretrain import initial
 from egolap.pretrain.trainer import Pretrainer
 from egolap.runs.folder import Row, RunFolder
 from egolap.runs.status import status
@@ -25,9 +25,9 @@ def pretrain(
     """Train, or resume, the run at `out`. Returns its status."""
     with open_run(config, PretrainRequirements(), out, init, fork) as run, contextlib.ExitStack() as stack:
         if not run.finished:
-            config, site = run.config, Site()
+            config, site = run.config, Backend()
             if config.learner.hosts > 1 or config.cluster.address:
-                site = stack.enter_context(cluster.connect(config.cluster))
+                site = stack.enter_context(ray_backend.connect(config.cluster))
                 config = config.model_copy(update=site.settle({"learner": (config.learner, config.learner.hosts)}))
             PretrainJob(config, run, site).train()
     return status(out)
@@ -37,33 +37,33 @@ class PretrainRequirements(Requirements[PretrainConfig]):
     def default_start(self, config: PretrainConfig) -> files.PathLike | None:
         return imported(config.base) if config.base else None
 
-    def card(
+    def metadata(
         self,
         config: PretrainConfig,
         data: Mixture,
         source: Checkpoint | None,
         earlier: RunFolder | None,
         trained_on: bool,
-    ) -> Card:
+    ) -> ModelMetadata:
         if config.target.grounded:
-            cards.check_grounded(data)
+            initial.check_grounded(data)
         codes = _codec(config, earlier).size if config.target.codec else 0
         if source is None:
-            return cards.from_scratch(config, data, codes)
+            return initial.from_scratch(config, data, codes)
         if trained_on:
-            return cards.resumed(config, source.card, data)
-        card = cards.continued(config, source.card, data, codes)
+            return initial.resumed(config, source.metadata, data)
+        metadata = initial.continued(config, source.metadata, data, codes)
         if earlier is None:
-            cards.check_asked(config, card)
-        card.encoder(data)  # refuses a robot with more columns than the expert
-        return card
+            initial.check_asked(config, metadata)
+        metadata.processor(data)  # refuses a robot with more columns than the expert
+        return metadata
 
     def keep_inputs(self, config: PretrainConfig, run: RunFolder, parent: RunFolder | None) -> None:
         if config.target.codec:
             codecs.save(_codec(config, parent).files, run.codec)
 
 
-def _codec(config: PretrainConfig, earlier: RunFolder | None) -> codecs.ChunkCodec:
+def _codec(config: PretrainConfig, earlier: RunFolder | None) -> codecs.ActionTokenizer:
     return codecs.open_codec(earlier.codec if earlier else config.target.codec, [config.target.actions])
 
 
@@ -74,7 +74,7 @@ class PretrainJob(Job):
     def learner_arguments(self, resume: str | None) -> tuple[Any, ...]:
         folder = self.run.folder
         start = str(folder.start) if folder.info().start_digest else None
-        return self.config, str(folder.path), str(self.run.dataset.location), self.run.card, start, resume
+        return self.config, str(folder.path), str(self.run.dataset.location), self.run.metadata, start, resume
 
     def step(self, step: int) -> Row:
         return self.call_learner(Pretrainer.update, step)

@@ -9,7 +9,7 @@ import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from egolap.orchestrator.workers import Site
+from egolap.cluster.workers import Backend
 from egolap.rollouts import WeightUpdate
 from egolap.training import sync
 
@@ -17,7 +17,7 @@ from egolap.training import sync
 class Published:
     """One version. Rebuilding runs in the background, in the order of publication."""
 
-    def __init__(self, site: Site, thread: ThreadPoolExecutor, update: WeightUpdate, previous: "Published | None"):
+    def __init__(self, site: Backend, thread: ThreadPoolExecutor, update: WeightUpdate, previous: "Published | None"):
         self.number, self._site = update.version, site
         # A number does not identify weights: after a rollback it is used again, and a replay may not be bit-exact.
         self.id = uuid.uuid4()
@@ -39,7 +39,7 @@ def _rebuild(update: WeightUpdate, previous: Future[sync.Version] | None) -> syn
 
 
 class Versions:
-    def __init__(self, site: Site, staleness: int) -> None:
+    def __init__(self, site: Backend, staleness: int) -> None:
         self._site, self._kept = site, staleness + 1
         self._thread = ThreadPoolExecutor(1)
         self._published: list[Published] = []

@@ -8,15 +8,15 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from egolap.config.jobs import PretrainConfig
 from egolap.data import loader
-from egolap.data.dataset import Window
+from egolap.data.dataset import Sample
 from egolap.data.mixture import Mixture
-from egolap.language.tokens import Codec
+from egolap.language.tokens import Tokenizer
 from egolap.model import expert
 from egolap.targets.target import Target
 
 
 class Examples(NamedTuple):
-    views: loader.Views
+    views: loader.ObservationBatch
     blank: Bool[np.ndarray | Array, "B C"]
     augmentation_keys: UInt32[np.ndarray | Array, "B 2"]
     text: Int[np.ndarray | Array, "B N"]
@@ -36,30 +36,32 @@ class Sizes(NamedTuple):
     text: int
 
 
-def measure(config: PretrainConfig, encoder: loader.Encoder, target: Target, data: Mixture, image_size: int) -> Sizes:
-    windows = loader.specimens(data.train)
+def measure(
+    config: PretrainConfig, processor: loader.Processor, target: Target, data: Mixture, image_size: int
+) -> Sizes:
+    windows = loader.calibration_samples(data.train)
     reasons = [target.reasons(window) if config.reasoning_context else "" for window in windows]
-    longest = max(len(ids) for ids, _ in map(encoder.codec.target, target.actions(windows), reasons))
-    return Sizes(data.cameras, image_size, encoder.room(data.train).prompt, longest - 1)
+    longest = max(len(ids) for ids, _ in map(processor.tokenizer.target, target.actions(windows), reasons))
+    return Sizes(data.cameras, image_size, processor.room(data.train).prompt, longest - 1)
 
 
 def make_examples(
     config: PretrainConfig,
-    encoder: loader.Encoder,
+    processor: loader.Processor,
     target: Target,
     sizes: Sizes,
-    windows: Sequence[Window],
+    windows: Sequence[Sample],
     generators: Sequence[np.random.Generator],
 ) -> Examples:
     texts = zip(target.actions(windows), map(target.reasons, windows), generators, strict=True)
-    targets = [_text(config, encoder.codec, *each) for each in texts]
+    targets = [_text(config, processor.tokenizer, *each) for each in texts]
     drops = [_drop_cameras(config, window.cameras, rng) for window, rng in zip(windows, generators, strict=True)]
     blank, hidden = (loader.pad(rows, sizes.cameras).values for rows in zip(*drops, strict=True))
-    noise, time = map(np.stack, zip(*(expert.draw_flow(encoder.expert, rng) for rng in generators), strict=True))
+    noise, time = map(np.stack, zip(*(expert.draw_flow(processor.expert, rng) for rng in generators), strict=True))
     jitter = [
         rng.normal(0, config.augmentation.state_noise, len(w.state)) for w, rng in zip(windows, generators, strict=True)
     ]
-    views = loader.stack(list(map(encoder.observation, windows, jitter)), sizes.image, sizes.cameras, sizes.prompt)
+    views = loader.stack(list(map(processor.observation, windows, jitter)), sizes.image, sizes.cameras, sizes.prompt)
     return Examples(
         views=views._replace(cameras=views.cameras & ~hidden),
         blank=blank,
@@ -67,18 +69,18 @@ def make_examples(
         text=loader.pad([ids[:-1] for ids, _ in targets], sizes.text).values,
         labels=loader.pad([ids[1:] for ids, _ in targets], sizes.text).values,
         supervised=loader.pad([supervised[1:] for _, supervised in targets], sizes.text).values,
-        actions=np.stack([encoder.actions(window) for window in windows]),
+        actions=np.stack([processor.actions(window) for window in windows]),
         noise=noise,
         time=time,
     )
 
 
 def _text(
-    config: PretrainConfig, codec: Codec, action: str | list[int], reasons: str, rng: np.random.Generator
+    config: PretrainConfig, tokenizer: Tokenizer, action: str | list[int], reasons: str, rng: np.random.Generator
 ) -> tuple[list[int], list[bool]]:
     """Eq. 7: one coin puts the reasoning in the target, and another gives it loss."""
     context, learn = (rng.random(2) < (config.reasoning_context, config.reasoning_loss)).tolist()
-    return codec.target(action, reasons if context else "", learn)
+    return tokenizer.target(action, reasons if context else "", learn)
 
 
 def _drop_cameras(

@@ -8,7 +8,7 @@ import numpy as np
 
 from egolap import files, process
 from egolap.checkpoints import manifest, store
-from egolap.checkpoints.manifest import Card
+from egolap.checkpoints.manifest import ModelMetadata
 from egolap.config.jobs import AugmentationConfig, PretrainConfig
 from egolap.data import loader
 from egolap.data.loader import Stream
@@ -17,7 +17,7 @@ from egolap.model import weights
 from egolap.model.layers import Weights, scope
 from egolap.pretrain import loss
 from egolap.pretrain.examples import Examples, make_examples, measure
-from egolap.rollouts import Seat
+from egolap.rollouts import Peer
 from egolap.runs.folder import RunFolder
 from egolap.targets.target import make_target
 from egolap.training import mesh, optimizer
@@ -34,43 +34,52 @@ def moving_average(decay: float, average: Weights, new: Weights, step: jax.Array
 
 class Pretrainer:
     def __init__(
-        self, config: PretrainConfig, run: str, data: str, card: Card, start: str | None, resume: str | None, seat: Seat
+        self,
+        config: PretrainConfig,
+        run: str,
+        data: str,
+        metadata: ModelMetadata,
+        start: str | None,
+        resume: str | None,
+        peer: Peer,
     ) -> None:
         process.keep_large_blocks()
         mesh.reserve_cpu_devices(config.learner.devices)
-        mesh.join_hosts(seat, config.learner.hosts, config.cluster.start_seconds)
+        mesh.join_hosts(peer, config.learner.hosts, config.cluster.start_seconds)
         self._config, self._dataset = config, Mixture(data)
         self._mesh = Mesh.claim("learner", config.learner, config.learner.fsdp, config.learner.hosts)
         order = RunFolder(run).info().data_order
-        self._encoder = card.encoder(self._dataset, trained_on=True)
+        self._processor = metadata.processor(self._dataset, trained_on=True)
         self._loader = loader.Loader(self._dataset.train, order.seed, order.offset)
-        self._saver = store.Saver(run, config.checkpoint, card)
+        self._saver = store.Saver(run, config.checkpoint, metadata)
 
         if source := resume or start:
             stored = store.Stored(files.path(source) / manifest.WEIGHTS)
-            self._average = stored.read(weights.layout(card.model), self._mesh.sharding, "float32")
+            self._average = stored.read(weights.layout(metadata.model), self._mesh.sharding, "float32")
             if not scope(self._average, "expert"):  # PaliGemma has none
-                self._average |= self._mesh.place(weights.initialise(weights.part(card.model, "expert"), config.seed))
+                self._average |= self._mesh.place(
+                    weights.initialise(weights.part(metadata.model, "expert"), config.seed)
+                )
         else:
-            initial = weights.from_scratch(card.model, self._encoder.codec.numbers(), config.seed)
+            initial = weights.from_scratch(metadata.model, self._processor.tokenizer.numbers(), config.seed)
             self._average = self._mesh.place(initial)
         saved = store.load(files.path(resume) / manifest.STATE, place=self._mesh.sharding) if resume else {}
         current = scope(saved, "current") or {name: value.copy() for name, value in self._average.items()}
         self._optimizer = optimizer.Optimizer(config.optimizer, self._mesh, current, saved)
 
         shardings = self._mesh.shardings(current)
-        target = make_target(config.target, self._encoder, RunFolder(run).codec)
-        sizes = measure(config, self._encoder, target, self._dataset, card.model.vision.image_size)
+        target = make_target(config.target, self._processor, RunFolder(run).codec)
+        sizes = measure(config, self._processor, target, self._dataset, metadata.model.vision.image_size)
         # Validation sees whole, unchanged observations and the action alone.
         plain = config.model_copy(update={"augmentation": UNCHANGED, "reasoning_context": 0.0})
         self._examples, self._plain_examples = (
-            functools.partial(make_examples, each, self._encoder, target, sizes) for each in (config, plain)
+            functools.partial(make_examples, each, self._processor, target, sizes) for each in (config, plain)
         )
-        accumulate = functools.partial(loss.accumulate, card.model, config)
+        accumulate = functools.partial(loss.accumulate, metadata.model, config)
         self._accumulate = self._mesh.jit(
             accumulate, mostly_prefix=True, donate_argnums=0, out_shardings=(shardings, self._mesh.replicated)
         )
-        losses = functools.partial(loss.sample_losses, card.model, plain)
+        losses = functools.partial(loss.sample_losses, metadata.model, plain)
         self._losses = self._mesh.jit(losses, out_shardings=self._mesh.replicated)
         blend = functools.partial(moving_average, config.ema_decay)
         self._blend = self._mesh.jit(blend, donate_argnums=0, out_shardings=shardings)
@@ -93,7 +102,7 @@ class Pretrainer:
     def validate(self) -> dict[str, float]:
         """Losses of the averaged weights on held-out episodes."""
         heldout, size = self._dataset.heldout, self._config.batch_size // self._config.microbatches
-        positions = heldout.spread(self._config.validation.observations)
+        positions = heldout.evenly_spaced(self._config.validation.observations)
         working, losses = optimizer.cast(self._average, self._config.precision), []
         for first in range(0, len(positions), size):
             rows = [positions[min(first + row, len(positions) - 1)] for row in self._mesh.local_rows(size)]

@@ -11,7 +11,7 @@ from egolap import files
 from egolap.config import loading
 from egolap.config.model import Conventions
 from egolap.data import dataset, draft, images, spec, windows
-from egolap.data.dataset import Dataset, Window
+from egolap.data.dataset import Dataset, Sample
 from egolap.data.interpret import Interpreter, first_of
 from egolap.data.mixture import Mixture
 from egolap.data.prepare import write_set
@@ -100,7 +100,7 @@ def _sheet(sets: Iterable[Dataset], out: files.PathLike) -> dict[str, str]:
 
 def _examples(data: Dataset) -> Iterator[dict[str, Any]]:
     """For each word, the window that shows most of that motion and least of any other."""
-    seen = [split[position] for split in (data.train, data.heldout) for position in split.spread(CANDIDATES)]
+    seen = [split[position] for split in (data.train, data.heldout) for position in split.evenly_spaced(CANDIDATES)]
     # Without a later image, a motion cannot be seen.
     seen = [window for window in seen if _later(data, window).frame - window.frame > data.info.fps / 2] or seen
     motions = np.stack([windows.net_motion(window.actions) for window in seen])
@@ -125,11 +125,11 @@ def _examples(data: Dataset) -> Iterator[dict[str, Any]]:
             yield _example(data, seen[best]) | {"words": side + words}
 
 
-def _later(data: Dataset, window: Window) -> Window:
+def _later(data: Dataset, window: Sample) -> Sample:
     return data.train.window(window.episode, window.frame + round(data.info.fps))
 
 
-def _example(data: Dataset, window: Window) -> dict[str, Any]:
+def _example(data: Dataset, window: Sample) -> dict[str, Any]:
     later = _later(data, window)
     return {
         "action": grammar.write(windows.net_motion(window.actions), window.grippers, Conventions()),

@@ -23,7 +23,7 @@ def describe(run: RunFolder) -> tuple[list[Chart], list[dict[str, Any]]]:
     return [curve], [_evaluation(each) for each in found if each.purpose == "eval"][: -SHOWN - 1 : -1]
 
 
-def _evaluation(result: trials.Trials) -> dict[str, Any]:
+def _evaluation(result: trials.SimResult) -> dict[str, Any]:
     videos = []
     for episode in (each for each in result.episodes if each["video"]):
         file = result.folder / episode["video"].rpartition("/")[2]

@@ -5,24 +5,26 @@ from collections.abc import Sequence
 from egolap.config.jobs import RewardConfig
 from egolap.config.model import Conventions
 from egolap.language.grammar import Invalid
-from egolap.language.tokens import Codec
+from egolap.language.tokens import Tokenizer
 from egolap.rewards.scoring import Scorer, TextGroup
-from egolap.rollouts import Samples, Scores, Target
+from egolap.rollouts import Completions, Scores, Target
 
 
 class RewardService:
     def __init__(self, config: RewardConfig, tokenizer_json: str, conventions: Conventions, reasoning: bool) -> None:
         self._scorer = Scorer(config)
-        self._codec = Codec(tokenizer_json, conventions)
+        self._tokenizer = Tokenizer(tokenizer_json, conventions)
         self._reasoning = reasoning
 
-    def score(self, targets: Sequence[Target], samples: Sequence[Samples]) -> list[Scores]:
+    def score(self, targets: Sequence[Target], samples: Sequence[Completions]) -> list[Scores]:
         return self._scorer.score([self._read(*pair) for pair in zip(targets, samples, strict=True)])
 
-    def _read(self, target: Target, samples: Samples) -> TextGroup:
+    def _read(self, target: Target, samples: Completions) -> TextGroup:
         ends = samples.lengths - samples.finished  # without the EOS
-        texts = self._codec.decode([ids[:end].tolist() for ids, end in zip(samples.tokens, ends.tolist(), strict=True)])
-        actions = [self._codec.split(text, True)[1] for text in texts] if self._reasoning else texts.copy()
+        texts = self._tokenizer.decode(
+            [ids[:end].tolist() for ids, end in zip(samples.tokens, ends.tolist(), strict=True)]
+        )
+        actions = [self._tokenizer.split(text, True)[1] for text in texts] if self._reasoning else texts.copy()
         for index in (~samples.finished).nonzero()[0]:
             actions[index] = Invalid.UNFINISHED
         return TextGroup(target=target, texts=list(map(str.strip, texts)), actions=actions)

@@ -89,7 +89,7 @@ class RunFolder:
 
     def resume_point(self) -> manifest.Checkpoint | None:
         """The newest valid checkpoint, with the log rewound to it. None only if the run has never saved one."""
-        checkpoint = manifest.newest_whole(self.path)
+        checkpoint = manifest.newest_valid(self.path)
         step = checkpoint.step if checkpoint else 0
         last_saved = manifest.last_saved_step(self.path) or self._save_implied_by_log()
         if last_saved and not checkpoint:

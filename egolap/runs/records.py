@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from etils import epath
 
 from egolap import files
-from egolap.data.dataset import Window
+from egolap.data.dataset import Sample
 from egolap.errors import UserError
 from egolap.rewards.equations import MAX_ADVANTAGE, TERMS
 from egolap.rollouts import Group, Scores, Target
@@ -22,7 +22,7 @@ FLATTENED = 0.1  # of their usual spread, to which an invalid completion has shr
 class ScoredStep:
     step: int
     version: int
-    windows: Sequence[Window]
+    windows: Sequence[Sample]
     targets: Sequence[Target]
     groups: Sequence[Group]
     scores: Sequence[Scores]

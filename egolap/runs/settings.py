@@ -20,7 +20,7 @@ def for_resume(config: Config, run: RunFolder) -> Config:
         raise UserError(f"{run.path} holds a {command} run; choose another --out")
     remembered, resumed = _updated(config, run)
     for key, (old, new) in changes(remembered, resumed).items():
-        if not within(key, (*config.FREE, *config.HARDWARE)):
+        if not within(key, (*config.RESULT_NEUTRAL, *config.HARDWARE)):
             raise UserError(
                 f"{key} is {new!r}, but {run.path} was run with {old!r}; set it back, "
                 f"or add --fork {run.path} and choose another --out"
@@ -37,7 +37,7 @@ def for_fork(config: Config, parent: RunFolder) -> tuple[Config, dict[str, Any]]
     for key, (old, _) in changes(remembered, forked).items():
         if within(key, FIXED_IN_FORKS):
             raise UserError(f"{key} differs from {parent.path}, and a fork cannot change it; set it back")
-        if not within(key, (*config.FREE, *config.HARDWARE)):
+        if not within(key, (*config.RESULT_NEUTRAL, *config.HARDWARE)):
             before[key] = old
     return forked, before
 
@@ -48,7 +48,7 @@ def report(given: JobConfig, resumed: JobConfig, run: RunFolder) -> None:
     if kept:
         log.info("%s keeps its own %s", run.path, ", ".join(kept))
     for key, (old, new) in changes(type(resumed).model_validate(run.info().config), resumed).items():
-        if not within(key, resumed.FREE):
+        if not within(key, resumed.RESULT_NEUTRAL):
             log.warning("%s changes from %r to %r: the run goes on, equal up to rounding", key, old, new)
 
 

@@ -14,7 +14,7 @@ from egolap.errors import UserError
 FOLDER, EPISODES = "sim", "episodes.json"
 
 
-class Trials(NamedTuple):
+class SimResult(NamedTuple):
     folder: epath.Path
     step: int
     purpose: str  # `eval`, or `selection` during a run
@@ -35,7 +35,9 @@ def place(home: epath.Path, weights_digest: str, purpose: str, config: SimConfig
     return home / FOLDER / xxhash.xxh3_64_hexdigest(json.dumps([weights_digest, purpose, settings_of(config)]).encode())
 
 
-def write(folder: epath.Path, step: int, purpose: str, config: SimConfig, outcomes: Sequence[dict[str, Any]]) -> Trials:
+def write(
+    folder: epath.Path, step: int, purpose: str, config: SimConfig, outcomes: Sequence[dict[str, Any]]
+) -> SimResult:
     episodes = []
     for index, outcome in enumerate(outcomes):
         if outcome["video"]:
@@ -46,13 +48,13 @@ def write(folder: epath.Path, step: int, purpose: str, config: SimConfig, outcom
     return read(folder)
 
 
-def read(folder: epath.Path) -> Trials:
+def read(folder: epath.Path) -> SimResult:
     try:
-        return Trials(folder, **json.loads((folder / EPISODES).read_bytes()))
+        return SimResult(folder, **json.loads((folder / EPISODES).read_bytes()))
     except (ValueError, TypeError):
         raise UserError(f"{folder / EPISODES} is damaged; remove its folder") from None
 
 
-def read_all(home: epath.Path) -> list[Trials]:
+def read_all(home: epath.Path) -> list[SimResult]:
     found = [folder for folder in files.children(home / FOLDER, "*") if (folder / EPISODES).exists()]
     return sorted(map(read, found), key=lambda each: (each.step, str(each.folder)))

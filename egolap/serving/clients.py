@@ -40,7 +40,7 @@ class Clients:
         self._seated: list[Connection] = []
         self._lock = threading.Lock()
 
-    def seat(self, newcomer: Connection) -> bool:
+    def peer(self, newcomer: Connection) -> bool:
         """Gives a free place, or that of the client that has been silent for longest. False if there is neither."""
         with self._lock:
             self._seated = [client for client in self._seated if client.thread.is_alive()]

@@ -36,7 +36,7 @@ class Message(pydantic.BaseModel):
 
 def metadata(policy: Policy) -> dict[str, Any]:
     """What a client is told first. An imported checkpoint does not record its rows a second."""
-    steps = policy.card.model.expert.steps
+    steps = policy.metadata.model.expert.steps
     robots = {
         name: {
             "frame": policy.frame_of(robot),

@@ -106,7 +106,7 @@ class Handler:
         given = "".join(request.headers.get_all("Authorization")).encode(errors="surrogateescape")
         if self.token and not hmac.compare_digest(given, f"Api-Key {self.token}".encode()):
             return connection.respond(HTTPStatus.UNAUTHORIZED, "give the server's token as the client's api_key\n")
-        if not self._clients.seat(cast(Connection, connection)):
+        if not self._clients.peer(cast(Connection, connection)):
             return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, f"{self._clients.places} clients are connected\n")
         return None
 

@@ -12,7 +12,7 @@ from egolap import files, hub
 from egolap.config.codecs import FastConfig, OatConfig
 from egolap.config.model import ARM_ACTION
 from egolap.data import contract
-from egolap.data.mixture import Joined, Mixture
+from egolap.data.mixture import ConcatenatedSplit, Mixture
 from egolap.data.statistics import Range
 from egolap.errors import UserError
 from egolap.targets import fast, oat
@@ -23,7 +23,7 @@ RECIPE = "recipe.txt"  # a digest of the settings and the data
 MEASURED_CHUNKS, BATCH = 8192, 256
 
 
-class ChunkCodec(Protocol):
+class ActionTokenizer(Protocol):
     size: int  # how many codes there are
     files: Mapping[str, bytes]
 
@@ -32,7 +32,7 @@ class ChunkCodec(Protocol):
     def decode(self, codes: Sequence[Sequence[int]], columns: int) -> Float[np.ndarray, "B steps action"]: ...
 
 
-def open_codec(source: files.PathLike, kinds: Sequence[str] = tuple(KINDS)) -> ChunkCodec:
+def open_codec(source: files.PathLike, kinds: Sequence[str] = tuple(KINDS)) -> ActionTokenizer:
     """From a folder or a hub name. Only data is read: the code that comes with a released tokenizer never runs."""
     wanted = [name for kind in kinds for name in KINDS[kind].FILES]
     folder = files.path(hub.fetch(source, "model", wanted) if files.is_local(source) else source)
@@ -90,9 +90,9 @@ def measure(source: files.PathLike, data: files.PathLike) -> dict[str, Any]:
     return result | ({"error_by_tokens": ordered} if ordered else {})
 
 
-def _chunks(dataset: Mixture, part: Joined, count: int) -> Iterator[tuple[Chunk, Range]]:
+def _chunks(dataset: Mixture, part: ConcatenatedSplit, count: int) -> Iterator[tuple[Chunk, Range]]:
     """Normalised as in pre-training."""
     robots = contract.robots_for_datasets(contract.adapt({}, dataset), dataset)
-    for window in map(part.__getitem__, part.spread(count)):
+    for window in map(part.__getitem__, part.evenly_spaced(count)):
         scale = robots[window.dataset].statistics.actions
         yield scale.normalise(window.actions), scale

@@ -13,7 +13,7 @@ from egolap import process, wire
 from egolap.config.jobs import RoleConfig
 from egolap.errors import UserError
 from egolap.model import fused
-from egolap.rollouts import Seat
+from egolap.rollouts import Peer
 
 AXES = ("data", "fsdp")
 SMALLEST_SPLIT = 4096  # elements; smaller tensors are replicated
@@ -36,12 +36,12 @@ def reserve_cpu_devices(count: int) -> None:
             jax.config.update("jax_num_cpu_devices", count)
 
 
-def join_hosts(seat: Seat, hosts: int, seconds: float) -> None:
+def join_hosts(peer: Peer, hosts: int, seconds: float) -> None:
     if hosts > 1:
         jax.config.update("jax_enable_preemption_service", False)  # the driver handles SIGTERM
         jax.distributed.initialize(
-            seat.coordinator, hosts, seat.rank, cluster_detection_method="deactivate",
-            initialization_timeout=int(seconds), coordinator_bind_address=seat.coordinator,
+            peer.coordinator, hosts, peer.rank, cluster_detection_method="deactivate",
+            initialization_timeout=int(seconds), coordinator_bind_address=peer.coordinator,
         )  # fmt: skip
 
 

@@ -17,7 +17,7 @@ from egolap.conversion import paligemma
 from egolap.data.episode import CAMERAS
 from egolap.errors import UserError
 from egolap.language.tokens import ECHO, EOS, MAX_PROMPT_TOKENS, PAD
-from egolap.model.decoding import Completions
+from egolap.model.decoding import Decoded
 
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -99,7 +99,7 @@ class Engine:
 
     def draw(
         self, features: Sequence[Shaped[np.ndarray, "I D"]], prompts: Sequence[list[int]], seeds: Sequence[int]
-    ) -> Completions:
+    ) -> Decoded:
         """One group for each prompt. vLLM seeds a group's completions with its seed plus 0, 1, 2…"""
         sampling, shape = self._sampling, (len(prompts), self._sampling.group_size)
         settings = [
@@ -119,7 +119,7 @@ class Engine:
                 g, ids = each.index, each.token_ids
                 tokens[b, g, : len(ids)], logprobs[b, g, : len(ids)] = ids, each.logprobs.logprobs
                 lengths[b, g], finished[b, g] = len(ids), each.finish_reason == "stop"
-        return Completions(tokens, logprobs, lengths, finished)  # type: ignore[arg-type]
+        return Decoded(tokens, logprobs, lengths, finished)  # type: ignore[arg-type]
 
     def _request(self, features: Shaped[np.ndarray, "I D"], prompt: list[int]) -> dict[str, Any]:
         ids = [*prompt, *self._marker]

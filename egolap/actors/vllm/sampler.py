@@ -12,7 +12,7 @@ from egolap.data.loader import Stream
 from egolap.errors import JobError
 from egolap.language.tokens import BOS, SPECIAL
 from egolap.model import decoding, trunk, weights
-from egolap.rollouts import Observation, WeightUpdate, Work
+from egolap.rollouts import Observation, RolloutRequest, WeightUpdate
 
 SHARED_GPU = "XLA_PYTHON_CLIENT_PREALLOCATE", "false"  # or JAX would leave vLLM no memory
 TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}  # of the mean gap in log-prob
@@ -34,7 +34,9 @@ class VllmSampler(Sampler):
         on_host = {name: np.asarray(tensor).astype(dtype, copy=False) for name, tensor in tensors.items()}
         self._engine.load(weights.merge_adapters(on_host))
 
-    def _draw(self, work: Work, inputs: trunk.Inputs) -> tuple[decoding.Completions, dict[int, trunk.Encoded]]:
+    def _draw(
+        self, work: RolloutRequest, inputs: trunk.PrefixInputs
+    ) -> tuple[decoding.Decoded, dict[int, trunk.PrefixVjp]]:
         streams = [loader.generator(self._config.seed, Stream.SAMPLING, work.step, i) for i in work.indices]
         prompts, seeds = [each.prompt for each in work.observations], [int(rng.integers(2**50)) for rng in streams]
         return self._repeat_last(self._engine.draw(self._features(work, inputs), prompts, seeds)), {}
@@ -44,7 +46,9 @@ class VllmSampler(Sampler):
         rng, size = np.random.default_rng(0), self._model.vision.image_size
         pictures = [images.compress(each, size) for each in rng.integers(256, size=(2, size, size, 3), dtype=np.uint8)]
         prompt = [BOS, *rng.integers(len(SPECIAL), self._model.trunk.vocabulary, TRIAL_PROMPT).tolist()]
-        (group,) = self.sample(Work(step=0, indices=[0], observations=[Observation(images=pictures, prompt=prompt)]))
+        (group,) = self.sample(
+            RolloutRequest(step=0, indices=[0], observations=[Observation(images=pictures, prompt=prompt)])
+        )
         gap = np.abs(group.sampler_logprobs - group.reference_logprobs).sum() / group.samples.lengths.sum()
         if not gap < TOLERANCE[self._config.precision]:
             raise JobError(f"vLLM's log-probs differ from the learner's by {gap:.3g}; use sampling.backend=jax")

@@ -54,7 +54,7 @@ class Trial:
     info: dict[str, Any] = field(default_factory=dict)
 
 
-class Driver:
+class EpisodeRunner:
     def __init__(self, checkpoint: str, config: SimConfig) -> None:
         self._config = config
         self._policy = Policy(

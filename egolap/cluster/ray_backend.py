@@ -23,10 +23,10 @@ import numpy as np
 from etils import epath
 
 from egolap import process, wire
+from egolap.cluster import reaper
+from egolap.cluster.workers import Backend, Holder, RaisedError, Worker, WorkerLostError, collect
 from egolap.config.jobs import ClusterConfig, RoleConfig
 from egolap.errors import JobError, UserError
-from egolap.orchestrator import janitor
-from egolap.orchestrator.workers import Holder, RaisedError, Site, Worker, WorkerLostError, collect
 
 LOOPBACK = "127.0.0.1"
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
@@ -34,21 +34,21 @@ JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
 
 
 @contextlib.contextmanager
-def connect(config: ClusterConfig) -> Iterator["RaySite"]:
+def connect(config: ClusterConfig) -> Iterator["RayBackend"]:
     """Attach to the caller's Ray session, or to `config.address`; or else start a private cluster for this job."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        yield RaySite()
+        yield RayBackend()
     elif config.address:
         with _session(QUIET, UserError(f"cluster.address: cannot attach to {config.address}"), address=config.address):
-            yield RaySite()
+            yield RayBackend()
     else:
         home, real_home = tempfile.mkdtemp(prefix="egolap-", dir=_short_temp()), {"HOME": str(Path.home())}
         failure = JobError("Ray did not start (fleet.actors=0 runs without it)")
         options = {"address": "local", "include_dashboard": False, "_node_ip_address": LOOPBACK, "_temp_dir": home}
-        with janitor.watching(home) as started, _session(private_environment(Path(home)), failure, **options):
+        with reaper.watching(home) as started, _session(private_environment(Path(home)), failure, **options):
             started()
             os.environ.update(real_home)
-            yield RaySite(real_home)
+            yield RayBackend(real_home)
 
 
 @contextlib.contextmanager
@@ -103,7 +103,7 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
             os.environ.update({} if value is None else {name: value})
 
 
-class RaySite(Site):
+class RayBackend(Backend):
     remote = True
 
     def __init__(self, environment: dict[str, str] | None = None) -> None:

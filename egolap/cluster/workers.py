@@ -117,7 +117,7 @@ def _is_transient(error: BaseException | None) -> bool:
     return known or lost_peer or _is_transient(error.__cause__)
 
 
-class Site:
+class Backend:
     """Where workers run. This one is the calling process."""
 
     remote = False

@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from egolap.cluster.workers import Backend, Worker, WorkerLostError
 from egolap.config.jobs import GrpoConfig
 from egolap.errors import JobError
 from egolap.orchestrator.versions import Published
-from egolap.orchestrator.workers import Site, Worker, WorkerLostError
-from egolap.rollouts import Work
+from egolap.rollouts import RolloutRequest
 
 STRAGGLER = 3.0  # times the usual duration of a unit
 POLL_SECONDS = 0.2
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 @dataclass(eq=False)
 class Task:
     method: Callable[..., Any]
-    work: Work
+    work: RolloutRequest
     weights: Published
     started: dict[int, float] = field(default_factory=dict)  # by actor, for those now at it
     result: list[Any] | None = None
@@ -45,7 +45,7 @@ class Slot:
 
 
 class Fleet:
-    def __init__(self, site: Site, config: GrpoConfig, sampler: Any, start: str) -> None:
+    def __init__(self, site: Backend, config: GrpoConfig, sampler: Any, start: str) -> None:
         """`sampler` is the class that each actor builds."""
         self._site, self._config, self._sampler, self._start = site, config, sampler, start
         self._changed = threading.Condition()
@@ -58,7 +58,9 @@ class Fleet:
         for thread in self._threads:
             thread.start()
 
-    def submit(self, method: Callable[..., Any], units: Sequence[Work], weights: Published, first: bool) -> list[Task]:
+    def submit(
+        self, method: Callable[..., Any], units: Sequence[RolloutRequest], weights: Published, first: bool
+    ) -> list[Task]:
         tasks = [Task(method, work, weights) for work in units]
         with self._changed:
             self._queue = tasks + self._queue if first else self._queue + tasks

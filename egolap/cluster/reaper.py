@@ -22,14 +22,14 @@ def watching(folder: str) -> Iterator[Callable[[], object]]:
     """The children that this process starts, until it calls the function given, are the cluster."""
     others = [str(child.pid) for child in psutil.Process().children()]
     command = [sys.executable, "-P", __file__, folder, str(os.getpid()), *others]
-    janitor = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
-    pipe = janitor.stdin
+    reaper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
+    pipe = reaper.stdin
     assert pipe is not None
     try:
         yield lambda: os.write(pipe.fileno(), b".")
     finally:
         pipe.close()
-        janitor.wait(LEAVE_SECONDS)
+        reaper.wait(LEAVE_SECONDS)
 
 
 def _watch(folder: str, driver: psutil.Process, others: set[int]) -> None:

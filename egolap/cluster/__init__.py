@@ -1,0 +1,1 @@
+"""Workers, Ray and the scheduler. It knows nothing of machine learning."""

@@ -1,0 +1,80 @@
+"""The tokenizer, statistics and dimensions with which pre-training begins."""
+
+from egolap.checkpoints.manifest import ModelMetadata
+from egolap.config.base import flatten
+from egolap.config.jobs import PretrainConfig
+from egolap.data import contract
+from egolap.data.loader import calibration_samples
+from egolap.data.mixture import Mixture
+from egolap.errors import UserError
+from egolap.language.tokens import Tokenizer, fit_tokenizer
+from egolap.targets.target import reasons
+
+TOKENIZER_WINDOWS = 20_000
+
+
+def from_scratch(config: PretrainConfig, data: Mixture, codes: int = 0) -> ModelMetadata:
+    """`codes` is the size of the target's codec."""
+    windows = (data.train[position] for position in data.train.evenly_spaced(TOKENIZER_WINDOWS))
+    texts = (text for window in windows for text in (window.instruction, reasons(config.target, window)) if text)
+    tokenizer = fit_tokenizer(texts, config.conventions, config.model.trunk.vocabulary, config.target.grounded, codes)
+    trunk = config.model.trunk.model_copy(update={"vocabulary": Tokenizer(tokenizer, config.conventions).size})
+    metadata = ModelMetadata(
+        model=config.model.model_copy(update={"trunk": trunk}),
+        conventions=config.conventions,
+        embodiments=contract.adapt({}, data),
+        tokenizer=tokenizer,
+        actions=config.target.actions,
+        expert_trained=config.flow_weight > 0,
+    )
+    return metadata.having_seen(data)
+
+
+def continued(config: PretrainConfig, metadata: ModelMetadata, data: Mixture, codes: int = 0) -> ModelMetadata:
+    """The card of a model that goes on from `card`, adapted to the robots of `data`."""
+    if not metadata.pretrained:  # what it has not learnt is the config's to choose
+        model = (
+            metadata.model
+            if metadata.embodiments
+            else metadata.model.model_copy(update={"expert": config.model.expert})
+        )
+        metadata = metadata.model_copy(update={"model": model, "conventions": config.conventions, "embodiments": {}})
+    if codes:
+        Tokenizer(metadata.tokenizer, metadata.conventions).code_ids(
+            codes
+        )  # refuses now what the trainer would refuse later
+    robots = contract.adapt(metadata.embodiments, data)
+    known = [(robot.frame, robot.statistics) for robot in metadata.embodiments.values()]
+    expert_fits = metadata.has_expert and all((robot.frame, robot.statistics) in known for robot in robots.values())
+    changes = {
+        "embodiments": robots,
+        "actions": config.target.actions,
+        "expert_trained": config.flow_weight > 0 or expert_fits,
+    }
+    return metadata.model_copy(update=changes).having_seen(data)
+
+
+def resumed(config: PretrainConfig, metadata: ModelMetadata, data: Mixture) -> ModelMetadata:
+    """The card of a model that goes on with the data that it was training on."""
+    robots = contract.as_trained(metadata.embodiments, data)
+    expert_trained = metadata.expert_trained or config.flow_weight > 0
+    return metadata.model_copy(update={"embodiments": robots, "expert_trained": expert_trained})
+
+
+def check_grounded(data: Mixture) -> None:
+    if not any(window.subtask or window.boxes or window.trace for window in calibration_samples(data.train)):
+        raise UserError(
+            f"{data.location} has no subtasks, boxes or traces for ecot; "
+            "add them with `egolap annotate labels=grounding`, or with a lens in the spec"
+        )
+
+
+def check_asked(config: PretrainConfig, metadata: ModelMetadata) -> None:
+    """Refuse a config that asks for other dimensions or conventions than the starting checkpoint has."""
+    asked = flatten(config.model_dump(include={"model", "conventions"}, exclude_unset=True))
+    has = flatten(metadata.model_dump(include={"model", "conventions"}))
+    for key in sorted(asked.keys() - {"model.trunk.vocabulary"}):
+        if asked[key] != has[key]:
+            raise UserError(
+                f"the checkpoint does not fit: its {key} is {has[key]}, not {asked[key]}; change the config"
+            )
