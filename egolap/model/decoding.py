@@ -1,7 +1,7 @@
-"""Sampling many completions against one prefix, with a key-value cache.
+"""Samples many completions of one prefix, with a KV cache.
 
-Completions that are the same so far run as one row, and finished ones do not run. Shapes must be static, so each step
-takes the narrowest of a few widths that holds the rows which are left.
+Completions that are duplicates so far run as one row, that of their representative, and finished ones do not run.
+Shapes must be static, so each step takes the smallest of a few row counts that holds the rows which are left.
 """
 
 import functools
@@ -17,15 +17,15 @@ from egolap.model import trunk
 from egolap.model.layers import KV, Weights
 
 GREEDY = -1.0  # in place of a uniform number: take the likeliest token
-BLOCK = 128
-WIDTHS = (1 / 8, 5 / 16, 5 / 8)  # of the group
-NARROWEST = 6  # rows; a width below this saves less than it takes to compile
+VOCABULARY_BLOCK = 128
+ROW_FRACTIONS = (1 / 8, 5 / 16, 5 / 8)  # of the group
+MIN_ROWS = 6  # a step with fewer saves less time than it takes to compile
 Layers = tuple[KV, ...]
-Drawn = tuple[Int[Array, "B G"], Float[Array, "B G"]]
+Sampled = tuple[Int[Array, "B G"], Float[Array, "B G"]]  # one token of each completion, and its log-prob
 
 
 class Decoded(NamedTuple):
-    """Zero after each completion's `lengths`, which count its EOS."""
+    """Sampled completions. `lengths` count the EOS, and tokens and log-probs are zero after it."""
 
     tokens: Int[Array, "B G T"]
     logprobs: Float[Array, "B G T"]
@@ -33,10 +33,10 @@ class Decoded(NamedTuple):
     finished: Bool[Array, "B G"]
 
 
-class State(NamedTuple):
+class _LoopState(NamedTuple):
     out: Decoded
-    cache: Layers  # flipped
-    twins: Int[Array, "B G"]  # the first completion that has the same tokens
+    cache: Layers  # with transposed keys
+    representatives: Int[Array, "B G"]  # for each completion, the first one that has the same tokens so far
     t: Int[Array, ""]
 
 
@@ -50,100 +50,143 @@ def decode(
     stop: int = EOS,
     merge: bool = True,
 ) -> Decoded:
-    """Continue `marker`. The randomness is all in `uniforms`: one number for each token that may be drawn."""
-    (b, g, limit), prefix = uniforms.shape, prefix.before(marker[:1])
-    given, slots = len(marker), len(marker) + limit - 1
-    widths = [*(int(g * share) for share in WIDTHS if merge and g * share >= NARROWEST), g]
+    """Samples G completions of up to T tokens for each observation.
 
-    def feed(tokens: Int[Array, "B R N"], slot: Array | int, past: trunk.Cache | None) -> tuple[Array, Layers]:
-        offsets, causal = (slot + jnp.arange(n := tokens.shape[-1]))[None, None], jnp.tri(n, dtype=bool)[None, None]
-        states, newest = trunk.run_text(weights, prefix, tokens, offsets, causal, past)
-        return trunk.logits(weights, states[:, :, -1]) / temperature, newest
+    Args:
+        config: the trunk's dimensions.
+        weights: the model's weights.
+        prefix: the encoded observations.
+        marker: the forced tokens that every completion follows.
+        uniforms: all the randomness: a number in [0, 1), or `GREEDY`, for each token that may be sampled.
+        temperature: divides the logits, for the returned log-probs too.
+        stop: the token that ends a completion.
+        merge: whether duplicates run as one row. If not, as for a baseline, every step runs the whole group.
+    """
+    batch, group, max_tokens = uniforms.shape
+    prefix = prefix.before(marker[:1])
+    cache_length = len(marker) + max_tokens - 1
+    row_counts = _row_counts(group) if merge else [group]
 
-    def run(width: int, state: State, leads: Bool[Array, "B G"]) -> tuple[Drawn, Layers]:
-        """The next tokens, and the keys and values of the last ones."""
-        slot, last, cache = given + state.t - 1, state.out.tokens[:, :, state.t - 1], state.cache
-        rows = jnp.broadcast_to(jnp.arange(g), (b, g))
-        if width < g:
-            chosen = jnp.argsort(~leads, stable=True)[:, :width]
-            rows = jnp.clip(_pick(jnp.cumsum(leads, axis=1) - 1, state.twins), 0, width - 1)
-            last, cache = _pick(last, chosen), _pick_rows(cache, chosen)
-        logits, newest = feed(last[..., None], slot, trunk.Cache(_flip(cache), jnp.arange(slots) < slot))
-        return jax.vmap(draw)(logits, rows, uniforms[:, :, state.t]), _pick_rows(newest, rows)
+    def forward(tokens: Int[Array, "B R N"], slot: Array | int, past: trunk.Cache | None) -> tuple[Array, Layers]:
+        """Returns the logits that follow `tokens`, and their keys and values."""
+        offsets = (slot + jnp.arange(tokens.shape[-1]))[None, None]
+        causal = jnp.tri(tokens.shape[-1], dtype=bool)[None, None]
+        states, new_kv = trunk.run_text(weights, prefix, tokens, offsets, causal, past)
+        return trunk.logits(weights, states[:, :, -1]) / temperature, new_kv
 
-    def step(state: State) -> State:
-        leads = (state.twins == jnp.arange(g)) & ~state.out.finished
-        narrowest = jnp.sum(jnp.array(widths) < leads.sum(1).max())
-        drawn, newest = jax.lax.switch(narrowest, [functools.partial(run, width) for width in widths], state, leads)
-        return _advance(state._replace(cache=_write(state.cache, newest, given + state.t - 1)), drawn, stop)
+    def sample_next(row_count: int, state: _LoopState, active: Bool[Array, "B G"]) -> tuple[Sampled, Layers]:
+        """Returns each completion's next token, and the keys and values of its last, from `row_count` rows."""
+        slot = len(marker) + state.t - 1
+        last, cache = state.out.tokens[:, :, state.t - 1], state.cache
+        rows = jnp.broadcast_to(jnp.arange(group), (batch, group))  # the row that serves each completion
+        if row_count < group:
+            running = jnp.argsort(~active, stable=True)[:, :row_count]
+            row_of_active = jnp.cumsum(active, axis=1) - 1
+            rows = jnp.clip(_gather(row_of_active, state.representatives), 0, row_count - 1)
+            last, cache = _gather(last, running), _gather_rows(cache, running)
+        inputs = last[..., None]
+        past = trunk.Cache(_transpose_keys(cache), filled=jnp.arange(cache_length) < slot)
+        logits, new_kv = forward(inputs, slot, past)
+        return jax.vmap(draw)(logits, rows, uniforms[:, :, state.t]), _gather_rows(new_kv, rows)
+
+    def step(state: _LoopState) -> _LoopState:
+        active = (state.representatives == jnp.arange(group)) & ~state.out.finished
+        smallest_that_fits = jnp.sum(jnp.array(row_counts) < active.sum(1).max())
+        branches = [functools.partial(sample_next, row_count) for row_count in row_counts]
+        sampled, new_kv = jax.lax.switch(smallest_that_fits, branches, state, active)
+        cache = _write_cache(state.cache, new_kv, len(marker) + state.t - 1)
+        return _append(state._replace(cache=cache), sampled, stop)
+
+    def unfinished(state: _LoopState) -> Bool[Array, ""]:
+        return (state.t < max_tokens) & ~state.out.finished.all()
 
     # The marker is the same for the whole group, so it runs as one row.
-    logits, newest = feed(jnp.broadcast_to(marker, (b, 1, given)), 0, None)
-    empty = jnp.zeros((b, config.kv_heads, 1, slots, config.head_size), weights["trunk.embedding"].dtype)
-    cache = _write(_flip((KV(empty, empty),) * config.layers), newest, 0)
-    zeros, first = jnp.zeros((b, g, limit), jnp.int32), jnp.zeros((b, g), jnp.int32)
-    out = Decoded(zeros, zeros.astype(jnp.float32), first, first.astype(bool))
-    drawn = jax.vmap(draw)(logits, first, uniforms[:, :, 0])
-    start = _advance(State(out, _pick_rows(cache, first), first, jnp.int32(0)), drawn, stop)
-    return jax.lax.while_loop(lambda state: (state.t < limit) & ~state.out.finished.all(), step, start).out
+    logits, new_kv = forward(jnp.broadcast_to(marker, (batch, 1, len(marker))), 0, None)
+    empty = jnp.zeros((batch, config.kv_heads, 1, cache_length, config.head_size), weights["trunk.embedding"].dtype)
+    cache = _write_cache(_transpose_keys((KV(empty, empty),) * config.layers), new_kv, 0)
+    padding = jnp.zeros((batch, group, max_tokens), jnp.int32)
+    zeros = jnp.zeros((batch, group), jnp.int32)
+    out = Decoded(tokens=padding, logprobs=padding.astype(jnp.float32), lengths=zeros, finished=zeros.astype(bool))
+    sampled = jax.vmap(draw)(logits, zeros, uniforms[:, :, 0])
+    state = _LoopState(out, _gather_rows(cache, zeros), representatives=zeros, t=jnp.int32(0))
+    return jax.lax.while_loop(unfinished, step, _append(state, sampled, stop)).out
 
 
-def _advance(state: State, drawn: Drawn, stop: int) -> State:
-    out, t = state.out, state.t
-    tokens, logprobs = (jnp.where(out.finished, blank, x) for blank, x in zip((PAD, 0.0), drawn, strict=True))
-    same = (state.twins[:, :, None] == state.twins[:, None]) & (tokens[:, :, None] == tokens[:, None])
+def _row_counts(group: int) -> list[int]:
+    """Returns the numbers of rows for which a step is compiled, in rising order."""
+    partial = [int(group * fraction) for fraction in ROW_FRACTIONS if group * fraction >= MIN_ROWS]
+    return [*partial, group]
+
+
+def _append(state: _LoopState, sampled: Sampled, stop: int) -> _LoopState:
+    """Adds a token to each unfinished completion, and finds which completions are still duplicates."""
+    out, representatives = state.out, state.representatives
+    tokens = jnp.where(out.finished, PAD, sampled[0])
+    logprobs = jnp.where(out.finished, 0.0, sampled[1])
+    same_history = representatives[:, :, None] == representatives[:, None]
+    duplicates = same_history & (tokens[:, :, None] == tokens[:, None])
     out = Decoded(
-        out.tokens.at[:, :, t].set(tokens),
-        out.logprobs.at[:, :, t].set(logprobs),
-        out.lengths + ~out.finished,
-        out.finished | (tokens == stop),
+        tokens=out.tokens.at[:, :, state.t].set(tokens),
+        logprobs=out.logprobs.at[:, :, state.t].set(logprobs),
+        lengths=out.lengths + ~out.finished,
+        finished=out.finished | (tokens == stop),
     )
-    return State(out, state.cache, same.argmax(-1), t + 1)
+    return _LoopState(out, state.cache, duplicates.argmax(-1), state.t + 1)
 
 
-def _flip(layers: Layers) -> Layers:
-    """Keys are stored transposed, as their matmul reads them; else each step would copy them all."""
+def _transpose_keys(layers: Layers) -> Layers:
+    """Converts to or from the cache's form. It holds keys as their matmul reads them, or each step would copy them."""
     return tuple(KV(keys.mT, values) for keys, values in layers)
 
 
-def _write(cache: Layers, new: Layers, slot: Array | int) -> Layers:
-    """After the step has read the cache, and not before: with two readers of the result, XLA would copy it."""
-    write = jax.lax.dynamic_update_slice_in_dim
-    return tuple(
-        KV(write(old.keys, keys, slot, 4), write(old.values, values, slot, 3))
-        for old, (keys, values) in zip(cache, _flip(new), strict=True)
-    )
+def _write_cache(cache: Layers, new_kv: Layers, slot: Array | int) -> Layers:
+    """Writes keys and values at `slot`. Call it after the step has read the cache, or XLA copies the result."""
+    layers = []
+    for old, new in zip(cache, _transpose_keys(new_kv), strict=True):
+        keys = jax.lax.dynamic_update_slice_in_dim(old.keys, new.keys, slot, axis=4)
+        values = jax.lax.dynamic_update_slice_in_dim(old.values, new.values, slot, axis=3)
+        layers.append(KV(keys, values))
+    return tuple(layers)
 
 
-def _pick(values: Array, rows: Int[Array, "B R"]) -> Array:
-    return jnp.take_along_axis(values, rows, axis=1, mode="promise_in_bounds")
+def _gather(values: Array, indices: Int[Array, "B R"]) -> Array:
+    return jnp.take_along_axis(values, indices, axis=1, mode="promise_in_bounds")
 
 
-def _pick_rows(cache: Layers, rows: Int[Array, "B R"]) -> Layers:
-    return jax.tree.map(lambda x: jax.vmap(lambda each, at: each[:, at])(x, rows), cache)
+def _gather_rows(cache: Layers, rows: Int[Array, "B R"]) -> Layers:
+    take_rows = jax.vmap(lambda heads, indices: heads[:, indices])
+    return jax.tree.map(lambda array: take_rows(array, rows), cache)
 
 
 def draw(
     logits: Float[Array, "R V"], rows: Int[Array, " G"], uniforms: Float[Array, " G"]
 ) -> tuple[Int[Array, " G"], Float[Array, " G"]]:
-    """A token from each of `rows`, and its log-prob, by inverse CDF: over blocks of the vocabulary, then within one.
+    """Samples a token from softmax(logits[row]) for each of `rows`, and returns it with its log-prob.
 
-    That takes one random number a token, where Gumbel noise takes V, and keeps float32 running sums short.
+    It inverts the CDF in two stages: over blocks of the vocabulary, and then within one. That takes one random number
+    a token, where Gumbel noise takes V, and keeps float32 running sums short.
     """
-    blocks = jnp.pad(logits, [(0, 0), (0, -logits.shape[-1] % BLOCK)], constant_values=-jnp.inf)
-    blocks = blocks.reshape(len(logits), -1, BLOCK)
-    peaks, greedy = blocks.max(-1), uniforms == GREEDY
-    peak = peaks.max(-1, keepdims=True)
-    sums = jnp.exp(blocks - peak[..., None]).sum(-1)[rows]
-    block, rest = _locate(sums, uniforms * sums.sum(-1))
-    block = jnp.where(greedy, peaks.argmax(-1)[rows], block)
-    shifted = blocks[rows, block] - peak[rows]
-    within = jnp.where(greedy, shifted.argmax(-1), _locate(jnp.exp(shifted), rest)[0])
-    return block * BLOCK + within, _pick(shifted, within[:, None])[:, 0] - jnp.log(sums.sum(-1))
+    blocks = jnp.pad(logits, [(0, 0), (0, -logits.shape[-1] % VOCABULARY_BLOCK)], constant_values=-jnp.inf)
+    blocks = blocks.reshape(len(logits), -1, VOCABULARY_BLOCK)
+    block_maxima = blocks.max(-1)
+    greedy = uniforms == GREEDY
+    maximum = block_maxima.max(-1, keepdims=True)
+
+    masses = jnp.exp(blocks - maximum[..., None]).sum(-1)[rows]
+    block, remainder = _invert_cdf(masses, uniforms * masses.sum(-1))
+    block = jnp.where(greedy, block_maxima.argmax(-1)[rows], block)
+
+    shifted = blocks[rows, block] - maximum[rows]
+    likeliest = shifted.argmax(-1)
+    offset, _ = _invert_cdf(jnp.exp(shifted), remainder)
+    offset = jnp.where(greedy, likeliest, offset)
+    tokens = block * VOCABULARY_BLOCK + offset
+    return tokens, _gather(shifted, offset[:, None])[:, 0] - jnp.log(masses.sum(-1))
 
 
-def _locate(masses: Float[Array, "G M"], point: Float[Array, " G"]) -> tuple[Int[Array, " G"], Float[Array, " G"]]:
-    """The bin that holds `point`, and how far into it the point lies. Rounding never picks an empty bin."""
+def _invert_cdf(masses: Float[Array, "G M"], point: Float[Array, " G"]) -> tuple[Int[Array, " G"], Float[Array, " G"]]:
+    """Finds the bin that holds `point`, and how far into it the point lies. Rounding never picks an empty bin."""
     starts = jnp.cumsum(masses, axis=-1) - masses
-    index = jnp.where((masses > 0) & (starts <= point[:, None]), jnp.arange(masses.shape[-1]), 0).max(-1)
-    return index, jnp.maximum(point - _pick(starts, index[:, None])[:, 0], 0)
+    reached = (masses > 0) & (starts <= point[:, None])
+    index = jnp.where(reached, jnp.arange(masses.shape[-1]), 0).max(-1)
+    return index, jnp.maximum(point - _gather(starts, index[:, None])[:, 0], 0)

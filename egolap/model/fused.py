@@ -15,27 +15,35 @@ def attend(
     shared: tuple[Float[Array, "B K P F"], ...] | None,
     shared_mask: Bool[Array, "B P"] | None,
 ) -> Float[Array, "B R N H*F"]:
-    """Rows that share keys become one sequence after those keys, with a mask that keeps the rows apart."""
+    """Computes what `layers.attend` does without a cache, in the fused kernel.
+
+    Rows that share keys become one sequence after those keys, with a block-diagonal mask that keeps the rows apart.
+    """
     b, r, n, h, f = queries.shape
     if own is None:
         assert shared is not None
-        seen = None if shared_mask is None else shared_mask[:, None].repeat(r * n, axis=1)
-        mixed = _kernel(queries.reshape(b, r * n, h, f), shared[0].swapaxes(1, 2), shared[1].swapaxes(1, 2), seen)
-        return mixed.reshape(b, r, n, h * f)
-    mask = None if own_mask is None else jnp.broadcast_to(own_mask, (b, r, n, n))
-    keys = [jnp.moveaxis(x, 1, 3) for x in own]
+        mask = None if shared_mask is None else shared_mask[:, None].repeat(r * n, axis=1)
+        queries = queries.reshape(b, r * n, h, f)
+        keys, values = (x.swapaxes(1, 2) for x in shared)
+        return _kernel(queries, keys, values, mask).reshape(b, r, n, h * f)
+
+    if own_mask is not None:
+        own_mask = jnp.broadcast_to(own_mask, (b, r, n, n))
+    keys, values = (jnp.moveaxis(x, 1, 3) for x in own)
     if shared is None:
-        mask = None if mask is None else mask.reshape(b * r, n, n)
-        queries, keys[0], keys[1] = (x.reshape(b * r, n, -1, f) for x in (queries, *keys))
-        return _kernel(queries, keys[0], keys[1], mask).reshape(b, r, n, h * f)
-    within = jnp.ones((b, r, n, n), bool) if mask is None else mask
-    apart = (within[:, :, :, None] & jnp.eye(r, dtype=bool)[:, None, :, None]).reshape(b, r * n, r * n)
-    seen = jnp.ones((b, shared[0].shape[2]), bool) if shared_mask is None else shared_mask
-    mask = jnp.concatenate([seen[:, None].repeat(r * n, axis=1), apart], axis=-1)
-    keys = [
-        jnp.concatenate([s.swapaxes(1, 2), x.reshape(b, r * n, -1, f)], 1) for s, x in zip(shared, keys, strict=True)
-    ]
-    return _kernel(queries.reshape(b, r * n, h, f), keys[0], keys[1], mask).reshape(b, r, n, h * f)
+        mask = None if own_mask is None else own_mask.reshape(b * r, n, n)
+        queries, keys, values = (x.reshape(b * r, n, -1, f) for x in (queries, keys, values))
+        return _kernel(queries, keys, values, mask).reshape(b, r, n, h * f)
+
+    if own_mask is None:
+        own_mask = jnp.ones((b, r, n, n), bool)
+    block_diagonal = (own_mask[:, :, :, None] & jnp.eye(r, dtype=bool)[:, None, :, None]).reshape(b, r * n, r * n)
+    if shared_mask is None:
+        shared_mask = jnp.ones((b, shared[0].shape[2]), bool)
+    mask = jnp.concatenate([shared_mask[:, None].repeat(r * n, axis=1), block_diagonal], axis=-1)
+    keys = jnp.concatenate([shared[0].swapaxes(1, 2), keys.reshape(b, r * n, -1, f)], axis=1)
+    values = jnp.concatenate([shared[1].swapaxes(1, 2), values.reshape(b, r * n, -1, f)], axis=1)
+    return _kernel(queries.reshape(b, r * n, h, f), keys, values, mask).reshape(b, r, n, h * f)
 
 
 def _kernel(
@@ -44,12 +52,15 @@ def _kernel(
     values: Float[Array, "B M K F"],
     mask: Bool[Array, "B N M"] | None,
 ) -> Float[Array, "B N H F"]:
-    (b, n), m = queries.shape[:2], keys.shape[1]
+    """Pads the sequences to `ALIGNMENT` and calls the kernel."""
+    b, n = queries.shape[:2]
+    m = keys.shape[1]
     q, k, v = (jnp.pad(x, [(0, 0), (0, -x.shape[1] % ALIGNMENT), (0, 0), (0, 0)]) for x in (queries, keys, values))
-    if mask is not None or m % ALIGNMENT:
-        mask = jnp.pad(
-            jnp.ones((b, n, m), bool) if mask is None else mask, [(0, 0), (0, -n % ALIGNMENT), (0, 0)], "edge"
-        )
+    if mask is None and m % ALIGNMENT:
+        mask = jnp.ones((b, n, m), bool)
+    if mask is not None:
+        # A padding query sees what the last real one does, and no query sees a padding key.
+        mask = jnp.pad(mask, [(0, 0), (0, -n % ALIGNMENT), (0, 0)], "edge")
         mask = jnp.pad(mask, [(0, 0), (0, 0), (0, -m % ALIGNMENT)])[:, None]
     on_gpu = jax.default_backend() == "gpu" and queries.dtype == jnp.bfloat16
     return jax.nn.dot_product_attention(q, k, v, mask=mask, implementation="cudnn" if on_gpu else "xla")[:, :n]

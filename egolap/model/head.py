@@ -1,4 +1,6 @@
-"""Log-probs of given tokens. A large vocabulary is taken a block at a time, in the backward pass too."""
+"""The language-model head, for given tokens. A large vocabulary is taken in blocks, in the backward pass too."""
+
+import math
 
 import jax
 import jax.numpy as jnp
@@ -17,23 +19,29 @@ def logprobs(
     tokens: Int[Array, "B *shape"],
     temperature: float = 1.0,
 ) -> Float[Array, "B *shape"]:
-    """Each token's, as the state at its node predicts it."""
+    """Computes log softmax(E h / temperature)[token], where E is the embedding table and h is `states[node]`."""
     table = weights["trunk.embedding"]
-    count = -(-len(table) // BLOCK_ROWS)
-    size, padding = -(-len(table) // count), -len(table) % count
+    block_count = math.ceil(len(table) / BLOCK_ROWS)
+    block_size = math.ceil(len(table) / block_count)
+    padding = block_count * block_size - len(table)
 
-    def block(part: tuple[Float[Array, "rows D"], Array | int]) -> tuple[Array, Array]:
-        rows, first = part
-        logits = trunk.logits({"trunk.embedding": rows}, states) / temperature
+    def score_block(block: tuple[Float[Array, "rows D"], Array | int]) -> tuple[Array, Array]:
+        """Returns the logits of the tokens that are in this block, and each state's log-sum-exp over the block."""
+        embeddings, first_id = block
+        logits = trunk.logits({"trunk.embedding": embeddings}, states) / temperature
         if padding:
-            logits += jnp.where(first + jnp.arange(size) < len(table), 0.0, MASKED)
-        picked = jax.vmap(lambda x, at, ids: x[at, ids])(logits, nodes, jnp.clip(tokens - first, 0, size - 1))
-        return jnp.where((first <= tokens) & (tokens < first + size), picked, 0.0), jax.nn.logsumexp(logits, axis=-1)
+            logits += jnp.where(first_id + jnp.arange(block_size) < len(table), 0.0, MASKED)
+        columns = jnp.clip(tokens - first_id, 0, block_size - 1)
+        token_logits = jax.vmap(lambda each, node, column: each[node, column])(logits, nodes, columns)
+        in_block = (first_id <= tokens) & (tokens < first_id + block_size)
+        return jnp.where(in_block, token_logits, 0.0), jax.nn.logsumexp(logits, axis=-1)
 
-    if count == 1:
-        picked, totals = block((table, 0))
+    if block_count == 1:
+        token_logits, normalisers = score_block((table, 0))
     else:
-        blocks = jnp.pad(table, [(0, padding), (0, 0)]).reshape(count, size, -1)
-        picked, totals = jax.lax.map(jax.checkpoint(block), (blocks, size * jnp.arange(count)))
-        picked, totals = picked.sum(0), jax.nn.logsumexp(totals, axis=0)
-    return picked - jax.vmap(lambda x, at: x[at])(totals, nodes)
+        blocks = jnp.pad(table, [(0, padding), (0, 0)]).reshape(block_count, block_size, -1)
+        first_ids = block_size * jnp.arange(block_count)
+        token_logits, normalisers = jax.lax.map(jax.checkpoint(score_block), (blocks, first_ids))
+        token_logits = token_logits.sum(0)
+        normalisers = jax.nn.logsumexp(normalisers, axis=0)
+    return token_logits - jax.vmap(lambda each, node: each[node])(normalisers, nodes)

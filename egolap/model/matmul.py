@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 @jax.custom_vjp
 def matmul(x: Float[Array, "*batch M K"], y: Float[Array, "*batch K N"]) -> Float[Array, "*batch M N"]:
-    """With a float32 result, whatever the operands' precision."""
+    """Multiplies matrices, with a float32 result whatever the operands' precision."""
     return jnp.matmul(x, y, preferred_element_type=jnp.float32)
 
 
@@ -24,11 +24,11 @@ def _backward(operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, A
 
 
 def _transpose_first(x: Float[Array, "*batch M K"], z: Float[Array, "*batch M N"]) -> Float[Array, "*batch K N"]:
-    """xᵀz. XLA's fast CPU kernels take no transposed left operand, so the smaller one is transposed in memory."""
+    """Computes xᵀz. XLA's fast CPU kernels take no transposed left operand, so the smaller is transposed in memory."""
     if x.shape[-1] > z.shape[-1]:
         return _transpose_first(z, x).mT
-    keep = jax.lax.optimization_barrier  # or the compiler folds the transposes back in
-    return keep(keep(x.mT) @ z)
+    barrier = jax.lax.optimization_barrier  # or the compiler folds the transposes back in
+    return barrier(barrier(x.mT) @ z)
 
 
 matmul.defvjp(_forward, _backward)

@@ -1,6 +1,6 @@
-"""A group's completions as a token tree, packed into chunks of one static shape.
+"""Scores a group's completions as a prefix tree of tokens, packed into chunks of one static shape.
 
-Sorted completions fill rows as tries: a shared beginning is one set of nodes, and identical completions are the same
+Sorted completions fill rows as tries: a common beginning is one set of nodes, and identical completions are the same
 nodes. Rows keep the attention among text tokens small; only a path that spans two rows is computed twice.
 """
 
@@ -18,10 +18,14 @@ from egolap.model import head, trunk
 from egolap.model.layers import Weights
 
 ROW_TOKENS = 96
+Path = tuple[list[int], int]  # the input tokens of a completion, and its index in the group
 
 
 class Chunk(NamedTuple):
-    """Nodes are in depth-first order, so a node's descendants are the nodes from itself up to its `ends`."""
+    """The rows of nodes that go through the model in one pass.
+
+    Nodes are in depth-first order, so a node's descendants are the nodes from itself up to its `ends`.
+    """
 
     tokens: Int[np.ndarray | Array, "B *chunks R N"]
     depths: Int[np.ndarray | Array, "B *chunks R N"]
@@ -30,13 +34,14 @@ class Chunk(NamedTuple):
 
 
 class Tree(NamedTuple):
-    """Chunks that together predict each token once. There is room for the worst case; only those in use are run."""
+    """Chunks that together predict each token once. There are enough for the worst case; only the used ones run."""
 
     chunks: Chunk  # stacked on axis 1
     used: Int[np.ndarray | Array, " B"]
     tokens: Int[np.ndarray | Array, "B G T"]
 
     def chunk(self, index: Int[Array, ""]) -> Chunk:
+        """Returns one chunk of each observation."""
         return jax.tree.map(lambda part: part[:, index], self.chunks)
 
 
@@ -47,46 +52,82 @@ def pack(
     chunk_tokens: int,
     merge: bool = True,
 ) -> Tree:
-    """Without `merge`, each completion has a row to itself."""
-    size, group, limit = tokens.shape
-    longest = len(marker) + limit - 1
-    rows, width = chunk_shape(longest, chunk_tokens) if merge else (max(1, chunk_tokens // longest), longest)
-    room = math.ceil(group / (rows * (width // longest)))
-    fed, depths, ends = np.zeros((3, size, room, rows, width), np.int32)
-    nodes, used = np.full((size, room, group, limit), -1, np.int32), np.zeros(size, np.int32)
-    for b in range(size):
-        for g, row, path, slots in _place(marker, tokens[b].tolist(), lengths[b].tolist(), width, merge):
+    """Packs each group of completions into a tree.
+
+    Args:
+        marker: the forced tokens that every completion follows.
+        tokens: the completions.
+        lengths: their lengths. One of length zero is left out.
+        chunk_tokens: about how many nodes a chunk holds.
+        merge: whether common beginnings are deduplicated. If not, as for a baseline, each completion has its own row.
+    """
+    batch, group, max_tokens = tokens.shape
+    longest = len(marker) + max_tokens - 1  # the last token is predicted, but is no input
+    place = _place_in_tries if merge else _place_in_own_rows
+    width = _row_width(longest, chunk_tokens) if merge else longest
+    rows = max(1, chunk_tokens // width)
+    max_chunks = math.ceil(group / (rows * (width // longest)))
+
+    inputs, depths, ends = np.zeros((3, batch, max_chunks, rows, width), np.int32)
+    nodes = np.full((batch, max_chunks, group, max_tokens), -1, np.int32)
+    used = np.zeros(batch, np.int32)
+    for b in range(batch):
+        paths = _sorted_paths(marker, tokens[b].tolist(), lengths[b].tolist())
+        for (path, g), (row, slots) in zip(paths, place(paths, width), strict=True):
             chunk, row = divmod(row, rows)
-            fed[b, chunk, row, slots], depths[b, chunk, row, slots] = path, np.arange(len(path))
+            inputs[b, chunk, row, slots] = path
+            depths[b, chunk, row, slots] = np.arange(len(path))
             ends[b, chunk, row, slots] = slots[-1] + 1  # later paths through a node end later
             nodes[b, chunk, g, : lengths[b, g]] = row * width + slots[len(marker) - 1 :]
             used[b] = max(used[b], chunk + 1)
-    return Tree(Chunk(fed, depths, ends, nodes), used, tokens)
+    return Tree(Chunk(inputs, depths, ends, nodes), used, tokens)
 
 
-def chunk_shape(longest: int, chunk_tokens: int) -> tuple[int, int]:
-    """Rows in a chunk, and tokens in a row: a whole number of the longest paths, so that these leave no gaps."""
-    width = longest * max(1, min(ROW_TOKENS, chunk_tokens) // longest)
-    return max(1, chunk_tokens // width), width
+def _row_width(longest: int, chunk_tokens: int) -> int:
+    """Returns the nodes in a row: a whole number of the longest paths, so that these leave no gaps."""
+    return longest * max(1, min(ROW_TOKENS, chunk_tokens) // longest)
 
 
-def _place(
-    marker: Sequence[int], tokens: list[list[int]], lengths: list[int], width: int, merge: bool
-) -> Iterator[tuple[int, int, list[int], np.ndarray]]:
-    """For each completion: its index, its row, the tokens fed for it, and their slots in the row."""
-    paths = sorted(([*marker, *tokens[g][: length - 1]], g) for g, length in enumerate(lengths) if length)
-    row, used = 0, [0]
+def _sorted_paths(marker: Sequence[int], tokens: list[list[int]], lengths: list[int]) -> list[Path]:
+    return sorted(([*marker, *tokens[g][: length - 1]], g) for g, length in enumerate(lengths) if length)
+
+
+def _place_in_tries(paths: list[Path], width: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields each path's row and its slots there. A path reuses the slots that it has in common with the last one."""
+    row, filled = 0, [0]
     previous: list[int] = []
     slots: list[int] = []
-    for path, g in paths:
-        shared = next((i for i, (a, b) in enumerate(zip(previous, path, strict=False)) if a != b), len(previous))
-        if used[row] + len(path) - shared > width or (used[row] and not merge):
-            # The first row with room, so that ragged lengths leave few gaps.
-            row, shared = next((r for r, n in enumerate(used) if merge and n + len(path) <= width), len(used)), 0
-            used += [0] * (row == len(used))
-        slots = slots[:shared] + list(range(used[row], used[row] + len(path) - shared))
-        previous, used[row] = path, used[row] + len(path) - shared
-        yield g, row, path, np.array(slots)
+    for path, _ in paths:
+        common = _common_length(previous, path)
+        if filled[row] + len(path) - common > width:
+            row, common = _first_fit(filled, width - len(path)), 0
+            if row == len(filled):
+                filled.append(0)
+        added = len(path) - common
+        slots = slots[:common] + list(range(filled[row], filled[row] + added))
+        filled[row] += added
+        previous = path
+        yield row, np.array(slots)
+
+
+def _place_in_own_rows(paths: list[Path], width: int) -> Iterator[tuple[int, np.ndarray]]:
+    for row, (path, _) in enumerate(paths):
+        yield row, np.arange(len(path))
+
+
+def _common_length(earlier: list[int], later: list[int]) -> int:
+    for index, token in enumerate(earlier):  # sorted order keeps `later` from running out first
+        if token != later[index]:
+            return index
+    return len(earlier)
+
+
+def _first_fit(filled: list[int], most: int) -> int:
+    """Returns the first row that holds at most `most` nodes, or else a new one. Ragged lengths then leave few gaps."""
+    for row, count in enumerate(filled):
+        if count <= most:
+            return row
+    return len(filled)
 
 
 def score_chunk(
@@ -98,21 +139,22 @@ def score_chunk(
     temperature: float,
     remat: bool = False,
 ) -> Float[Array, "B G T"]:
-    """Log-probs of the completion tokens that this chunk predicts, and zero for the others."""
-    fed, depths, ends, nodes = map(jnp.asarray, chunk)
-    slots = jnp.arange(fed.shape[-1])
+    """Computes the log-probs of the completion tokens that this chunk predicts, and zero for the others."""
+    inputs, depths, ends, nodes = map(jnp.asarray, chunk)
+    slots = jnp.arange(inputs.shape[-1])
+    # Node i attends to node j if j is i or one of its ancestors: j ≤ i < ends[j].
     ancestors = (slots <= slots[:, None]) & (slots[:, None] < ends[:, :, None])
-    states, _ = trunk.run_text(weights, prefix.before(fed[:, 0, 0]), fed, depths, ancestors, remat=remat)
+    states, _ = trunk.run_text(weights, prefix.before(inputs[:, 0, 0]), inputs, depths, ancestors, remat=remat)
     states = states.reshape(len(states), -1, config.width)
-    return jnp.where(
-        nodes >= 0, head.logprobs(weights, states, jnp.maximum(nodes, 0), jnp.asarray(tokens), temperature), 0.0
-    )
+    in_chunk = nodes >= 0
+    logprobs = head.logprobs(weights, states, jnp.maximum(nodes, 0), jnp.asarray(tokens), temperature)
+    return jnp.where(in_chunk, logprobs, 0.0)
 
 
 def score(
     config: TrunkConfig, weights: Weights, prefix: trunk.Prefix, tree: Tree, temperature: float
 ) -> Float[Array, "B G T"]:
-    """Log-probs of all completion tokens, and zero past each completion's end."""
+    """Computes the log-probs of all completion tokens, and zero past each completion's end."""
 
     def add(index: Int[Array, ""], logprobs: Float[Array, "B G T"]) -> Float[Array, "B G T"]:
         return logprobs + score_chunk(config, weights, prefix, tree.chunk(index), tree.tokens, temperature)

@@ -1,4 +1,4 @@
-"""SigLIP, and the projector into the trunk's width."""
+"""The SigLIP vision encoder (Zhai et al., 2023), and the projector into the trunk's width."""
 
 import jax
 import jax.numpy as jnp
@@ -19,32 +19,34 @@ def observe(
     prompt_mask: Bool[np.ndarray | Array, "B L"],
     remat: bool = False,
 ) -> PrefixInputs:
-    """Observations, as the trunk takes them."""
+    """Encodes the images, and joins them with the prompt as the trunk's inputs. `cameras` marks those present."""
     features = encode_images(config, weights, jnp.asarray(pixels, jnp.float32), remat)
-    return PrefixInputs(
-        features, prompt, jnp.concatenate([cameras.repeat(config.patches, axis=1), prompt_mask], axis=1)
-    )
+    image_mask = cameras.repeat(config.patches, axis=1)
+    return PrefixInputs(features, prompt, jnp.concatenate([image_mask, prompt_mask], axis=1))
 
 
 def encode_images(
     config: VisionConfig, weights: Weights, images: Float[Array, "B C S S 3"], remat: bool = False
 ) -> Float[Array, "B I D"]:
-    """Pixels in [0, 255] to image tokens, camera after camera."""
+    """Encodes pixels in [0, 255] as image tokens, camera after camera."""
     weights = scope(weights, "vision")
     b, c = images.shape[:2]
     side, patch = config.image_size // config.patch_size, config.patch_size
-    patches = images.reshape(b, c, side, patch, side, patch, 3).swapaxes(3, 4).reshape(b, c, side * side, -1)
+    grid = images.reshape(b, c, side, patch, side, patch, 3).swapaxes(3, 4)
+    patches = grid.reshape(b, c, side * side, -1)
     x = linear(weights, "patch", patches / 127.5 - 1) + weights["position"]
     x = x.astype(weights["position"].dtype)
     block = jax.checkpoint(_block, static_argnums=0) if remat else _block
     for layer in range(config.layers):
         x = block(config.heads, scope(weights, str(layer)), x)
-    return linear(weights, "projector", _layer_norm(weights, "norm", x)).reshape(b, c * config.patches, -1)
+    x = _layer_norm(weights, "norm", x)
+    return linear(weights, "projector", x).reshape(b, c * config.patches, -1)
 
 
 def _block(heads: int, block: Weights, x: Float[Array, "B C N D"]) -> Float[Array, "B C N D"]:
     x += self_attention(block, heads, _layer_norm(block, "attention_norm", x))
-    return x + linear(block, "down", jax.nn.gelu(linear(block, "up", _layer_norm(block, "mlp_norm", x))))
+    hidden = jax.nn.gelu(linear(block, "up", _layer_norm(block, "mlp_norm", x)))
+    return x + linear(block, "down", hidden)
 
 
 def _layer_norm(weights: Weights, name: str, x: Float[Array, "*shape D"]) -> Float[Array, "*shape D"]:

@@ -12,22 +12,25 @@ HostWeights = dict[str, np.ndarray]
 
 
 class Tensor(NamedTuple):
+    """A weight's shape, and the normal distribution from which it is initialised."""
+
     shape: tuple[int, ...]
     std: float = 0.0
     mean: float = 0.0
 
 
 def layout(config: ModelConfig) -> dict[str, Tensor]:
+    """Lists every weight of the model by name."""
     return _vision(config.vision, config.trunk.width) | _trunk(config.trunk) | _expert(config)
 
 
 def part(config: ModelConfig, *names: str) -> dict[str, Tensor]:
-    """The layout of some of `vision`, `trunk` and `expert`."""
+    """Lists the weights of some of `vision`, `trunk` and `expert`."""
     return {name: tensor for name, tensor in layout(config).items() if name.split(".")[0] in names}
 
 
 def trained_by_grpo(config: ModelConfig, lora_rank: int) -> dict[str, Tensor]:
-    """The trunk with its tied embeddings; or low-rank adapters on its matrices, which start as no change."""
+    """Lists what GRPO trains: the trunk with its tied embeddings, or LoRA pairs for its kernels that start as zero."""
     if not lora_rank:
         return _trunk(config.trunk)
     adapters = {}
@@ -40,25 +43,30 @@ def trained_by_grpo(config: ModelConfig, lora_rank: int) -> dict[str, Tensor]:
 
 
 def merge_adapters(weights: Mapping[str, Any]) -> dict[str, Any]:
-    """The same model, with each low-rank pair added into its kernel."""
+    """Folds each LoRA pair into its kernel, W ← W + AB, which leaves the model's outputs as they are."""
     merged = {name: tensor for name, tensor in weights.items() if ".lora_" not in name}
-    for name in (name.removesuffix(".lora_a") for name in weights if name.endswith(".lora_a")):
+    adapted = [name.removesuffix(".lora_a") for name in weights if name.endswith(".lora_a")]
+    for name in adapted:
         merged[f"{name}.kernel"] = weights[f"{name}.kernel"] + weights[f"{name}.lora_a"] @ weights[f"{name}.lora_b"]
     return merged
 
 
 def count(tensors: Mapping[str, Tensor]) -> int:
+    """Counts the parameters."""
     return sum(math.prod(tensor.shape) for tensor in tensors.values())
 
 
 def initialise(tensors: Mapping[str, Tensor], seed: int) -> HostWeights:
+    """Draws initial float32 weights."""
     rng = np.random.default_rng(seed)
     return {name: mean + std * rng.standard_normal(shape, np.float32) for name, (shape, std, mean) in tensors.items()}
 
 
 def from_scratch(config: ModelConfig, numbers: Mapping[int, float], seed: int) -> HostWeights:
-    """Initial weights for a trunk that has little data to learn from. `numbers` maps token ids to their values."""
-    weights, rng, width = initialise(layout(config), seed), np.random.default_rng([seed, 1]), config.trunk.width
+    """Draws initial weights for a model with little data to learn from. `numbers` maps token ids to their values."""
+    weights = initialise(layout(config), seed)
+    rng = np.random.default_rng([seed, 1])
+    width = config.trunk.width
     # Numbers lie on a smooth curve about a centre of their own, so 41 is between 40 and 42, and none is near a word.
     angles = 2 * np.pi * np.array(list(numbers.values()))[:, None] / np.geomspace(12, 1024, width)
     curve = 2**0.5 * np.cos(angles + rng.uniform(0, 2 * np.pi, width))
@@ -69,8 +77,11 @@ def from_scratch(config: ModelConfig, numbers: Mapping[int, float], seed: int) -
 
 
 def dense(name: str, rows: int, columns: int, bias: bool = False, gain: float = 1.0) -> dict[str, Tensor]:
-    kernel = {f"{name}.kernel": Tensor((rows, columns), gain * rows**-0.5)}
-    return kernel | {f"{name}.bias": Tensor((columns,))} if bias else kernel
+    """Lists a dense layer's weights. The kernel starts with a standard deviation of gain / √rows."""
+    tensors = {f"{name}.kernel": Tensor((rows, columns), gain * rows**-0.5)}
+    if bias:
+        tensors[f"{name}.bias"] = Tensor((columns,))
+    return tensors
 
 
 def _vision(config: VisionConfig, out_width: int) -> dict[str, Tensor]:
