@@ -10,7 +10,7 @@ Matrix = Float[np.ndarray, "... 3 3"]
 def into_frame(
     frame_position: Position, frame_rotation: Matrix, position: Position, rotation: Matrix
 ) -> tuple[Position, Matrix]:
-    """Eq. 3: a pose as seen from a frame."""
+    """Expresses a pose (p, R) in the frame (p_f, R_f): R_fᵀ(p − p_f) and R_fᵀR (Eq. 3)."""
     inverse = frame_rotation.mT
     return (inverse @ (position - frame_position)[..., None])[..., 0], inverse @ rotation
 
@@ -18,24 +18,27 @@ def into_frame(
 def displacement(
     start_position: Position, start_rotation: Matrix, position: Position, rotation: Matrix
 ) -> Float[np.ndarray, "... 6"]:
-    """§3.3: Δp in the frame's axes, then ΔR = R₀ᵀR₁ as Euler angles about the tool's own axes."""
+    """Computes the motion between two poses (§3.3): p₁ − p₀, then the Euler angles of R₀ᵀR₁, about the tool's axes."""
     return np.concatenate([position - start_position, euler(start_rotation.mT @ rotation)], axis=-1)
 
 
 def euler(rotation: Matrix) -> Float[np.ndarray, "... 3"]:
-    """The angles of Rz(yaw) Ry(pitch) Rx(roll). At a pitch of ±90° they are not unique, and yaw is taken as zero."""
-    level = np.hypot(rotation[..., 0, 0], rotation[..., 1, 0])
-    yaw = np.where(level > 1e-7, np.arctan2(rotation[..., 1, 0], rotation[..., 0, 0]), 0)
+    """Finds roll, pitch and yaw with R = Rz(yaw) Ry(pitch) Rx(roll). At a pitch of ±90°, yaw is taken as zero."""
+    cos_pitch = np.hypot(rotation[..., 0, 0], rotation[..., 1, 0])
+    yaw = np.where(cos_pitch > 1e-7, np.arctan2(rotation[..., 1, 0], rotation[..., 0, 0]), 0)
     # Row 1 of Rz(yaw)ᵀR is (0, cos roll, −sin roll), at any pitch.
     row = np.cos(yaw)[..., None] * rotation[..., 1, 1:] - np.sin(yaw)[..., None] * rotation[..., 0, 1:]
-    return np.stack([np.arctan2(-row[..., 1], row[..., 0]), np.arctan2(-rotation[..., 2, 0], level), yaw], axis=-1)
+    roll = np.arctan2(-row[..., 1], row[..., 0])
+    pitch = np.arctan2(-rotation[..., 2, 0], cos_pitch)
+    return np.stack([roll, pitch, yaw], axis=-1)
 
 
 def six_d(rotation: Matrix) -> Float[np.ndarray, "... 6"]:
-    """The first column, then the second."""
+    """Converts to the 6-D form of Zhou et al. (2019): the matrix's first column, then its second."""
     return np.concatenate([rotation[..., 0], rotation[..., 1]], axis=-1)
 
 
 def from_six_d(columns: Float[np.ndarray, "... 6"]) -> Matrix:
+    """Rebuilds a rotation matrix from its first two columns, which must be orthonormal."""
     first, second = columns[..., :3], columns[..., 3:]
     return np.stack([first, second, np.cross(first, second)], axis=-1)

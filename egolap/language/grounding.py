@@ -1,4 +1,4 @@
-"""The ECoT composite of §4.4, in PaliGemma's location tokens. Points are (y, x), as shares of the camera's image."""
+"""The ECoT rationale of §4.4, in PaliGemma's location tokens. Points are (y, x), as fractions of the image."""
 
 from collections.abc import Iterable
 
@@ -13,22 +13,24 @@ Size = tuple[int, int]  # width and height
 
 
 def locate(points: Float[np.ndarray, "N 2"], size: Size) -> str:
-    """Their places once the image is letterboxed. A point outside it moves to its edge."""
-    squared = 0.5 + (points.clip(0, 1) - 0.5) * size[::-1] / max(size)
-    return "".join(LOCATIONS[index] for index in np.minimum(BINS * squared, BINS - 1).astype(int).ravel())
+    """Writes points as location tokens of the letterboxed image. A point outside the image moves to its edge."""
+    letterboxed = 0.5 + (points.clip(0, 1) - 0.5) * size[::-1] / max(size)
+    bins = np.minimum(BINS * letterboxed, BINS - 1).astype(int)
+    return "".join(LOCATIONS[index] for index in bins.ravel())
 
 
 def write_boxes(boxes: Iterable[tuple[str, Float[np.ndarray, "2 2"]]], size: Size) -> str:
-    """Each has a name and two opposite corners, and is written y_min, x_min, y_max, x_max."""
+    """Writes named boxes, each given by two opposite corners, as y_min, x_min, y_max, x_max."""
     return ", ".join(f"{name}{locate(np.sort(corners, axis=0), size)}" for name, corners in boxes)
 
 
 def write_trace(points: Float[np.ndarray, "arms N 2"], size: Size) -> str:
-    """An arm with an unknown point is left out."""
+    """Writes each arm's path in the image. An arm with an unknown point is left out."""
     named = zip(HANDS[len(points)], points, strict=True)
     return ", ".join(f"{name}{locate(path, size)}" for name, path in named if np.isfinite(path).all())
 
 
 def composite(subtask: str, boxes: str, trace: str) -> str:
+    """Joins the parts of a rationale under their headings, and leaves out the empty ones."""
     parts = zip(HEADINGS, (subtask.rstrip("."), boxes, trace), strict=True)
     return " ".join(f"{heading} {text}." for heading, text in parts if text)

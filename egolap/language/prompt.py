@@ -15,20 +15,23 @@ CLOSING = "; Answer: "
 
 
 def state_bins(state: Float[np.ndarray, " S"]) -> Int[np.ndarray, " S"]:
-    """Uniform bins over [-1, 1], closed on the left. Values outside are clipped."""
+    """Discretises into uniform bins over [-1, 1], closed on the left. Values outside are clipped."""
     return np.clip(np.floor(BINS / 2 * (state.astype(np.float64) + 1)), 0, BINS - 1).astype(int)
 
 
 def clean(text: str) -> str:
+    """Strips the text, and replaces underscores and line breaks with spaces."""
     return text.strip().replace("_", " ").replace("\n", " ")
 
 
 def write_prompt(instruction: str, frame: Frame, state: Float[np.ndarray, " S"], wording: str = "lap") -> str:
-    """`state` is normalised, and holds ten numbers for each arm that the robot has."""
-    below = (state < -1) & (wording == "pi05")  # openpi has a bin for these, -1
-    bins = " ".join(map(str, state_bins(state) - below))
+    """Writes an observation's prompt. `state` is normalised, and holds ten numbers for each arm of the robot."""
+    instruction = clean(instruction)
     if wording == "pi0":
-        return f"{clean(instruction)}\n"
+        return f"{instruction}\n"
+    bins = state_bins(state)
     if wording == "pi05":
-        return f"{OPENING} {clean(instruction)}, State: {bins};\nAction: "
-    return f"{OPENING} {clean(instruction).rstrip('.')}{REQUEST.format(frame=FRAME_NAMES[frame])} {bins}{CLOSING}"
+        bins[state < -1] = -1  # openpi has a bin for these
+        return f"{OPENING} {instruction}, State: {' '.join(map(str, bins))};\nAction: "
+    request = REQUEST.format(frame=FRAME_NAMES[frame])
+    return f"{OPENING} {instruction.rstrip('.')}{request} {' '.join(map(str, bins))}{CLOSING}"

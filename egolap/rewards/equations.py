@@ -1,4 +1,4 @@
-"""Eq. 8 and 9, in float64."""
+"""The reward and the advantage (Eq. 8 and 9), in float64."""
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -7,7 +7,7 @@ from egolap.config.jobs import RewardConfig
 
 TERMS = ("translation", "rotation", "gripper")
 INVALID_COST = 1001.0
-FLAT = 1e-9
+EQUAL_WITHIN = 1e-9
 MIN_STD = 1e-4
 MAX_ADVANTAGE = 4.0
 
@@ -15,7 +15,13 @@ MAX_ADVANTAGE = 4.0
 def cost_terms(
     motions: Float[np.ndarray, "N 7"], targets: Float[np.ndarray, "N 7"], scales: RewardConfig
 ) -> Float[np.ndarray, "N 3"]:
-    """Eq. 8 for one arm a row, term by term."""
+    """Computes the three terms of the cost (Eq. 8), for one arm a row.
+
+        C = ‖p − p*‖² / s_p² + (θ(R, R*) / s_R)² + s_g [g ≠ g*]
+
+    p, R and g are translation, rotation and gripper, a star marks the target's, θ is the geodesic angle, and s_p, s_R
+    and s_g are the `scales`.
+    """
     translation = np.sum((motions[:, :3] - targets[:, :3]) ** 2, axis=-1) / scales.translation_cm**2
     angle_deg = np.degrees(geodesic(*(quaternions(np.radians(x[:, 3:6])) for x in (motions, targets))))
     gripper = scales.gripper * (motions[:, 6] != targets[:, 6])
@@ -42,13 +48,22 @@ def geodesic(p: Float[np.ndarray, "4 N"], q: Float[np.ndarray, "4 N"]) -> Float[
 
 
 def rewards(costs: Float[np.ndarray, " G"], valid: Bool[np.ndarray, " G"]) -> Float[np.ndarray, " G"]:
-    """r = −C. An invalid completion ranks below every valid one in its group."""
+    """Turns a group's costs into rewards, r = −C.
+
+    An invalid completion costs max(INVALID_COST, 1 + the worst valid cost), so it ranks below every valid one.
+    """
     penalty = np.max(1 + costs, where=valid, initial=INVALID_COST)
-    return 0.0 - np.where(valid, costs, penalty)
+    return 0.0 - np.where(valid, costs, penalty)  # a plain minus would give -0.0
 
 
 def advantages(rewards: Float[np.ndarray, " G"]) -> Float[np.ndarray, " G"]:
-    """Eq. 9, with the population σ. Equal rewards give exact zeros, not rounding noise over a tiny σ."""
-    if np.ptp(rewards) <= FLAT:
+    """Standardises a group's rewards (Eq. 9; GRPO, Shao et al., 2024).
+
+        A = clip((r − mean(r)) / max(σ, MIN_STD), ±MAX_ADVANTAGE)
+
+    σ is the population standard deviation. Equal rewards give exact zeros, not rounding noise over a tiny σ.
+    """
+    if np.ptp(rewards) <= EQUAL_WITHIN:
         return np.zeros_like(rewards)
-    return np.clip((rewards - rewards.mean()) / max(rewards.std(), MIN_STD), -MAX_ADVANTAGE, MAX_ADVANTAGE)
+    standardised = (rewards - rewards.mean()) / max(rewards.std(), MIN_STD)
+    return np.clip(standardised, -MAX_ADVANTAGE, MAX_ADVANTAGE)

@@ -14,13 +14,15 @@ from egolap.rollouts import Target
 
 
 class Line(pydantic.BaseModel, extra="allow"):
+    """One row of the input: a target, its completions, and how open each gripper is now."""
+
     target: str
     completions: Annotated[list[str], pydantic.Field(min_length=1)]
     gripper: list[Annotated[float, pydantic.Field(ge=0, le=1)] | None] | None = None
 
 
 def score_lines(lines: Iterable[str], source: str, config: RewardConfig) -> Iterator[dict[str, Any]]:
-    """Each row again, with `valid`, `reasons`, `costs`, `rewards` and `advantages` filled in."""
+    """Scores each row, and yields it with `valid`, `reasons`, `costs`, `rewards` and `advantages` filled in."""
     scorer = Scorer(config)
     for number, text in enumerate(lines, 1):
         if not text.strip():
@@ -39,7 +41,8 @@ def _score(scorer: Scorer, line: Line) -> dict[str, Any]:
     arms = grammar.count_arms(line.target)
     if line.gripper is not None and len(line.gripper) != arms:
         raise UserError(f"gripper needs one entry for each of the target's {arms} arm(s)")
-    grippers = [None if value is None else value >= 0.5 for value in line.gripper or [None] * arms]
+    openings = line.gripper or [None] * arms
+    grippers = [None if opening is None else opening >= 0.5 for opening in openings]
     target = Target(action=line.target, grippers=grippers)
     (scores,) = scorer.score([TextGroup(target=target, texts=line.completions, actions=line.completions)])
     costs = [dict(zip(TERMS, terms, strict=True)) for terms in scores.terms.sum(1).tolist()]
