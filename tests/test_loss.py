@@ -9,12 +9,12 @@ from egolap.learner import loss
 
 # Three tokens and one of padding, as probabilities.
 NOW = np.log(np.float32([0.6, 0.2, 0.4, 0.9]))
-TOKENS = loss.Tokens(
-    shares=np.float32([0.25, 0.25, 0.5, 0]),
+TOKENS = loss.TokenBatch(
+    loss_weights=np.float32([0.25, 0.25, 0.5, 0]),
     advantages=np.float32([2, 2, -1, 7]),
-    sampler=np.log(np.float32([0.1, 0.8, 0.4, 0.1])),
-    reference=np.log(np.float32([0.6, 0.4, 0.2, 0.1])),
-    old=np.log(np.float32([0.4, 0.4, 0.4, 0.1])),
+    sampler_logprobs=np.log(np.float32([0.1, 0.8, 0.4, 0.1])),
+    reference_logprobs=np.log(np.float32([0.6, 0.4, 0.2, 0.1])),
+    old_logprobs=np.log(np.float32([0.4, 0.4, 0.4, 0.1])),
 )
 
 
@@ -24,7 +24,7 @@ def test_the_surrogate_clips_only_what_would_gain():
 
 
 def test_k3_is_the_ratio_less_one_less_its_log():
-    np.testing.assert_allclose(loss.k3(NOW[:3], TOKENS.reference[:3]), [0, 0.306853, 0.193147], atol=1e-6)
+    np.testing.assert_allclose(loss.k3(NOW[:3], TOKENS.reference_logprobs[:3]), [0, 0.306853, 0.193147], atol=1e-6)
 
 
 @pytest.mark.parametrize(
