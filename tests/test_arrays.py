@@ -75,7 +75,7 @@ def test_an_instruction_that_cannot_be_trained_on_names_its_episode(tmp_path, te
 
 
 def test_the_longest_instruction_fits_a_tokenizer_of_bytes():
-    codec = tokens.Codec(tokens.fit_tokenizer([], Conventions(), 1024), Conventions())
+    codec = tokens.Tokenizer(tokens.fit_tokenizer([], Conventions(), 1024), Conventions())
     for frame in prompt.FRAME_NAMES:
         text = prompt.write_prompt("q" * writing.LONGEST_INSTRUCTION, frame, np.ones(20))
         assert len(codec.prompt(text)) <= len(text.encode()) + 2 <= tokens.MAX_PROMPT_TOKENS

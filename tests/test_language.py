@@ -79,6 +79,23 @@ def test_parser_forgives_case_space_order_and_a_period():
 
 def test_backward_is_back_for_a_tilt_too():
     assert grammar.parse("tilt backward 5 degrees, open gripper", [None]) == [[0, 0, 0, 0, 5, 0, 1]]
+def test_backward_means_back():
+    assert grammar.parse("tilt backward 5 degrees, move backward 2 cm, open gripper", [None]) == [
+        [-2, 0, 0, 0, 5, 0, 1]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "reason"),
+    [
+        ("open gripper, open gripper", "wave", Invalid.PHRASE),
+        ("move up 1 cm", "move up 1 cm, move down 1 cm", Invalid.REPEAT),
+        ("maintain gripper", "move up 1 cm", Invalid.NO_GRIPPER),
+    ],
+)
+def test_of_two_faults_the_same_one_is_named_whichever_arm_has_it(left, right, reason):
+    assert grammar.parse(f"Left arm: {left}. Right arm: {right}", [None, None]) is reason
+    assert grammar.parse(f"Left arm: {right}. Right arm: {left}", [None, None]) is reason
 
 
 def test_motion_in_a_turned_frame():

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,6 +13,8 @@ from egolap.config.model import Conventions
 
 
 class Axis(NamedTuple):
+    """A component of a motion: its column in a `Motion`, and the words for each sign."""
+
     column: int
     positive: str
     negative: str
@@ -31,6 +32,12 @@ AXES = (  # in the order written
 GRIPPER = 6
 CLOSE, OPEN, MAINTAIN = GRIPPER_PHRASES = ("close gripper", "open gripper", "maintain gripper")
 ARM_LABELS = ("Left arm:", "Right arm:")
+SYNONYMS = {"move backward": "move back", "tilt backward": "tilt back"}  # parsed, but never written
+
+_LEFT, _RIGHT = (label.lower().removesuffix(":") for label in ARM_LABELS)
+_UNCHANGED = -1.0  # stands for the gripper's present state
+_GRIPPER_VALUES = {CLOSE: 0.0, OPEN: 1.0, MAINTAIN: _UNCHANGED}
+_MOTION_PHRASE = re.compile(r"(?P<direction>\w+ \w+) (?P<magnitude>[0-9]{1,6}(\.[0-9]{1,6})?) (?P<unit>\w+)")
 
 # One row an arm: x, y, z in cm; roll, pitch, yaw in degrees; the gripper, 1 for open.
 Motion = Float[np.ndarray, "A 7"]
@@ -39,7 +46,7 @@ Grippers = Sequence[bool | None]
 
 
 class Invalid(enum.StrEnum):
-    """Why a completion is not a language action."""
+    """Why a completion is not a language action. Of several faults, the first in this list is reported."""
 
     UNFINISHED = "unfinished"
     NO_MARKER = "no action marker"
@@ -51,7 +58,7 @@ class Invalid(enum.StrEnum):
 
 
 def write(motion: Motion, grippers: Grippers, conventions: Conventions) -> str:
-    """Eq. 4. Magnitudes are rounded half to even, and zeros are left out."""
+    """Writes a motion as a language action (Eq. 4). Magnitudes are rounded half to even, and zeros are left out."""
     clauses = [_write_clause(arm, now, conventions) for arm, now in zip(motion.tolist(), grippers, strict=True)]
     if len(clauses) == 1:
         return clauses[0]
@@ -62,100 +69,124 @@ def _write_clause(arm: list[float], open_now: bool | None, conventions: Conventi
     phrases = []
     for axis in AXES:
         step = conventions.translation_step_cm if axis.unit == "cm" else conventions.rotation_step_deg
-        if amount := round(arm[axis.column] / step) * step:
+        amount = round(arm[axis.column] / step) * step
+        if amount:
+            direction = axis.positive if amount > 0 else axis.negative
             magnitude = f"{abs(amount):.6f}".rstrip("0").rstrip(".")
-            phrases.append(f"{axis.positive if amount > 0 else axis.negative} {magnitude} {axis.unit}")
+            phrases.append(f"{direction} {magnitude} {axis.unit}")
     opens = arm[GRIPPER] >= 0.5
-    phrases.append(MAINTAIN if conventions.maintain_gripper and opens == open_now else OPEN if opens else CLOSE)
+    if conventions.maintain_gripper and opens == open_now:
+        phrases.append(MAINTAIN)
+    else:
+        phrases.append(OPEN if opens else CLOSE)
     return ", ".join(phrases)
 
 
-_DIRECTIONS = {(axis.positive, axis.unit): (axis.column, 1.0) for axis in AXES}
-_DIRECTIONS |= {(axis.negative, axis.unit): (axis.column, -1.0) for axis in AXES}
-_DIRECTIONS["move backward", "cm"] = _DIRECTIONS["move back", "cm"]
-_DIRECTIONS["tilt backward", "degrees"] = _DIRECTIONS["tilt back", "degrees"]
-_PHRASE = re.compile(r"(\w+ \w+) ([0-9]{1,6}(?:\.[0-9]{1,6})?) (\w+)")
-_UNKNOWN, _KEEP = GRIPPER + 1, -1.0  # the column of an unknown phrase, and the value of `maintain`
-_FAULTS = (None, Invalid.ARMS, Invalid.PHRASE, Invalid.REPEAT, Invalid.NO_GRIPPER, Invalid.UNKNOWN_GRIPPER)
-
-
 def parse(text: str, grippers: Grippers) -> list[list[float]] | Invalid:
-    """The rows of a `Motion`, one for each entry of `grippers`, or why the text is invalid."""
-    motions, (reason,) = parse_all([text], grippers)
-    return reason or motions[0].tolist()
+    """Parses a language action into the rows of a `Motion`, one for each entry of `grippers`, or says why it cannot.
+
+        action = clause | label clause "." label clause       (the two labels in either order)
+        clause = phrase ("," phrase)*                         (each axis at most once, and the gripper exactly once)
+        phrase = direction magnitude unit | gripper phrase
+
+    Letter case, extra white space and one final period are ignored.
+    """
+    clauses = _split_arms(text.rstrip().removesuffix("."), len(grippers))
+    if clauses is None:
+        return Invalid.ARMS
+    rows, faults = [], []
+    for clause, open_now in zip(clauses, grippers, strict=True):
+        result = _parse_clause(clause, open_now)
+        if isinstance(result, Invalid):
+            faults.append(result)
+        else:
+            rows.append(result)
+    if faults:
+        return min(faults, key=list(Invalid).index)
+    return rows
 
 
 def parse_all(texts: Sequence[str], grippers: Grippers) -> tuple[Float[np.ndarray, "G A 7"], list[Invalid | None]]:
-    """Each text's motion, or else NaN and the reason."""
-    shape = len(texts), len(grippers), _UNKNOWN + 1
-    split = [_clauses(text.rstrip().removesuffix("."), len(grippers)) for text in texts]
-    clauses = [clause for each in split for clause in each or [""] * len(grippers)]
-    sizes = [clause.count(",") + 1 for clause in clauses]
-    meanings = np.fromiter(map(_MEANINGS.__getitem__, ",".join(clauses).split(",")), complex, sum(sizes))
-    owners = np.arange(len(clauses)).repeat(sizes)
-    cells = owners * shape[2] + meanings.real.astype(int)
-    counts, values = (np.bincount(cells, x, math.prod(shape)).reshape(shape) for x in (None, meanings.imag))
-    now = np.array([np.nan if each is None else each for each in grippers], float)
-    values[..., GRIPPER] = np.where(values[..., GRIPPER] == _KEEP, now, values[..., GRIPPER])
-    faults = np.stack(
-        [
-            np.zeros(len(texts), bool),
-            np.array([each is None for each in split]),
-            counts[..., _UNKNOWN].any(1),
-            (counts > 1).any((1, 2)),
-            ~counts[..., GRIPPER].all(1),
-            np.isnan(values[..., GRIPPER]).any(1),
-        ]
-    ).argmax(0)
-    return np.where(faults[:, None, None], np.nan, values[..., :_UNKNOWN]), [_FAULTS[i] for i in faults.tolist()]
+    """Parses a group of texts, and returns their motions and faults. An invalid text's motion is NaN."""
+    motions = np.full((len(texts), len(grippers), GRIPPER + 1), np.nan)
+    faults: list[Invalid | None] = [None] * len(texts)
+    for index, text in enumerate(texts):
+        result = parse(text, grippers)
+        if isinstance(result, Invalid):
+            faults[index] = result
+        else:
+            motions[index] = result
+    return motions, faults
 
 
 def count_arms(text: str) -> int:
+    """Counts the arms of a valid language action. Only one for two arms has labels."""
     return 2 if ":" in text else 1
 
 
-def _clauses(text: str, arms: int) -> Sequence[str] | None:
+def _split_arms(text: str, arms: int) -> list[str] | None:
+    """Returns each arm's clause, the left arm's first, or None if the text is not for so many arms."""
     parts = text.split(":")
-    if arms == 1 or len(parts) != 3:
-        return parts if arms == len(parts) == 1 else None
-    first, stop, label = parts[1].rpartition(".")
-    order = _order(parts[0], label) if stop else 0
-    return (first, parts[2])[::order] if order else None
+    if arms == 1 and len(parts) == 1:
+        return parts
+    if arms != 2 or len(parts) != 3:
+        return None
+    first_label, middle, second_clause = parts
+    first_clause, period, second_label = middle.rpartition(".")
+    if not period:
+        return None
+    labels = _normalise(first_label), _normalise(second_label)
+    if labels == (_LEFT, _RIGHT):
+        return [first_clause, second_clause]
+    if labels == (_RIGHT, _LEFT):
+        return [second_clause, first_clause]
+    return None
+
+
+def _parse_clause(clause: str, open_now: bool | None) -> list[float] | Invalid:
+    """Returns one arm's row of a `Motion`, or the clause's first fault in the order of `Invalid`."""
+    phrases = clause.split(",")
+    row = [0.0] * (GRIPPER + 1)
+    seen = set()
+    for phrase in phrases:
+        meaning = _parse_phrase(phrase)
+        if meaning is None:
+            return Invalid.PHRASE
+        column, value = meaning
+        row[column] = value
+        seen.add(column)
+    if len(seen) < len(phrases):
+        return Invalid.REPEAT
+    if GRIPPER not in seen:
+        return Invalid.NO_GRIPPER
+    if row[GRIPPER] == _UNCHANGED:
+        if open_now is None:
+            return Invalid.UNKNOWN_GRIPPER
+        row[GRIPPER] = float(open_now)
+    return row
+
+
+@functools.lru_cache(maxsize=8192)  # a policy says few distinct phrases
+def _parse_phrase(phrase: str) -> tuple[int, float] | None:
+    """Returns the column of a `Motion` that a phrase sets, and its value, or None if it is no phrase."""
+    phrase = _normalise(phrase)
+    if phrase in _GRIPPER_VALUES:
+        return GRIPPER, _GRIPPER_VALUES[phrase]
+    match = _MOTION_PHRASE.fullmatch(phrase)
+    if match is None:
+        return None
+    direction = SYNONYMS.get(match["direction"], match["direction"])
+    magnitude = float(match["magnitude"])
+    for axis in AXES:
+        if (direction, match["unit"]) == (axis.positive, axis.unit):
+            return axis.column, magnitude
+        if (direction, match["unit"]) == (axis.negative, axis.unit):
+            return axis.column, 0.0 - magnitude  # a plain minus would give -0.0
+    return None
 
 
 @functools.lru_cache(maxsize=256)
-def _order(first: str, second: str) -> int:
-    """1 for the labels of the left arm and then the right, -1 for the reverse, and else 0."""
-    labels = [f"{_plain(label)}:" for label in (first, second)]
-    expected = [label.lower() for label in ARM_LABELS]
-    return (labels == expected) - (labels == expected[::-1])
-
-
-def _plain(text: str) -> str:
+def _normalise(text: str) -> str:
+    """Lowers the case and collapses white space. Text beyond ASCII becomes empty, as some of it lowers into ASCII."""
     text = " ".join(text.split())
     return text.lower() if text.isascii() else ""
-
-
-def _parse_phrase(phrase: str) -> complex:
-    """The column, plus i times the value: NumPy reads complex numbers several times as fast as pairs."""
-    phrase = _plain(phrase)
-    if phrase in GRIPPER_PHRASES:
-        return complex(GRIPPER, {CLOSE: 0.0, OPEN: 1.0, MAINTAIN: _KEEP}[phrase])
-    match = _PHRASE.fullmatch(phrase)
-    if not match or (match[1], match[3]) not in _DIRECTIONS:
-        return complex(_UNKNOWN)
-    column, sign = _DIRECTIONS[match[1], match[3]]
-    return complex(column, sign * float(match[2]))
-
-
-class _Meanings(dict[str, complex]):
-    """A policy says few distinct phrases. Looking one up here takes half the time that an LRU cache does."""
-
-    def __missing__(self, phrase: str) -> complex:
-        if len(self) >= 8192:
-            self.clear()
-        self[phrase] = meaning = _parse_phrase(phrase)
-        return meaning
-
-
-_MEANINGS = _Meanings()
