@@ -10,6 +10,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends rsync wget && r
 
 COPY pyproject.toml README.md LICENSE /src/
 COPY egolap /src/egolap
+COPY configs /src/configs
 RUN pip install --no-cache-dir "/src[gcs]" "${JAX}" "ray[default]" && rm -r /src
 
 RUN useradd --create-home --uid 1000 egolap

@@ -14,7 +14,9 @@ from egolap.config.provenance import Provenance, Sources
 from egolap.errors import UserError
 from egolap.files import PathLike
 
-PRESETS = Path(__file__).parent / "presets"
+# A wheel carries the repository's `configs` folder inside this package. A checkout has it at its root.
+_PACKAGED = Path(__file__).parent / "presets"
+PRESETS = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "configs"
 COMMANDS = [schema.COMMAND for schema in (PretrainConfig, GrpoConfig, FastConfig, OatConfig, GridConfig)]
 
 Table = dict[str, Any]
