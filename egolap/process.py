@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import ctypes
+import functools
 import multiprocessing
 import os
 import platform
@@ -16,10 +17,11 @@ import platformdirs
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # from glibc's malloc.h
 _GLIBC = platform.libc_ver()[0] == "glibc"
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
+_JAX_MIN_COMPILE_SECONDS = 1.0  # JAX's default
 
 
 def environment() -> dict[str, str]:
-    """For this process and its workers. What the user has set wins."""
+    """Returns the environment variables for this process and its workers. What the user has set wins."""
     defaults = {
         "JAX_COMPILATION_CACHE_DIR": str(platformdirs.user_cache_path("egolap") / "jax"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
@@ -39,11 +41,35 @@ def environment() -> dict[str, str]:
 
 
 def tune() -> None:
+    """Applies `environment` to this process: the compilation cache, deterministic GPU kernels and the allocator.
+
+    egolap's modules that use JAX call this as they are imported, and further calls change nothing. It may come after
+    `import jax`, but XLA reads its flags only once, at the first computation.
+    """
     os.environ.update(environment())
-    if _GLIBC:  # which reads its variables only as a process starts
+    _tune_allocator()
+    if "jax" in sys.modules:
+        _tune_imported_jax()
+
+
+@functools.cache  # once, so as not to undo `keep_large_blocks`
+def _tune_allocator() -> None:
+    """Passes the settings to glibc, which reads its variables only as a process starts."""
+    if _GLIBC:
         options = {_ARENA_MAX: "ARENA_MAX", _MMAP_THRESHOLD: "MMAP_THRESHOLD_", _TRIM_THRESHOLD: "TRIM_THRESHOLD_"}
         for option, name in options.items():
             ctypes.CDLL(None).mallopt(option, int(os.environ[f"MALLOC_{name}"]))
+
+
+@functools.cache  # once, so as not to undo what the user sets later
+def _tune_imported_jax() -> None:
+    """Passes the settings to JAX, which reads its variables only as it is imported. What the user has set wins."""
+    config = sys.modules["jax"].config
+    if config.jax_compilation_cache_dir is None:
+        config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+    if config.jax_persistent_cache_min_compile_time_secs == _JAX_MIN_COMPILE_SECONDS:
+        seconds = float(os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"])
+        config.update("jax_persistent_cache_min_compile_time_secs", seconds)
 
 
 def restart_with_huge_pages() -> None:

@@ -18,11 +18,13 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jax.experimental import multihost_utils
 
-from egolap import files, wire
+from egolap import files, process, wire
 from egolap.checkpoints import manifest
 from egolap.checkpoints.manifest import ModelMetadata
 from egolap.config.jobs import CheckpointConfig
 from egolap.errors import JobError, UserError
+
+process.tune()
 
 PART_BYTES, CHUNK_BYTES = 1 << 29, 1 << 26
 Placer = Callable[[tuple[int, ...]], jax.sharding.Sharding]

@@ -1,1 +1,5 @@
 """The GRPO learner role."""
+
+from egolap import process
+
+process.tune()

@@ -14,3 +14,7 @@ Axes: B observations, C cameras, S image side, I image tokens, L prompt tokens, 
 prefix, N tokens in a row, M cache slots, G completions, T tokens in a completion, D width, H query heads, K key-value
 heads, F head size, V vocabulary, A arms.
 """
+
+from egolap import process
+
+process.tune()

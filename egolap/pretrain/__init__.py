@@ -1,1 +1,5 @@
 """Supervised pre-training of the Mixture-of-Transformers."""
+
+from egolap import process
+
+process.tune()
