@@ -86,11 +86,12 @@ class VLA(nnx.Module):
         if precision not in PRECISIONS:
             raise UserError(f"precision is {precision!r}; give one of {', '.join(PRECISIONS)}")
 
-        def load() -> Self:
+        def load() -> tuple[ModelMetadata, dict[str, Any]]:
             found = checkpoint if isinstance(checkpoint, Checkpoint) else manifest.find(checkpoint, best=True)
-            return cls(found.metadata, jax.device_put(store.load(found.folder / manifest.WEIGHTS, dtype=precision)))
+            return found.metadata, store.load(found.folder / manifest.WEIGHTS, dtype=precision)
 
-        return manifest.despite_pruning(load)
+        metadata, weights = manifest.despite_pruning(load)
+        return cls(metadata, jax.device_put(weights))
 
     @property
     def metadata(self) -> ModelMetadata:
@@ -109,6 +110,7 @@ class VLA(nnx.Module):
         """Compiles `function(vla, ...)` with the weights as they are now, as in `vla.jit(VLA.encode)(batch)`.
 
         `nnx.jit` walks the module at every call, which takes as long as a small model does. This walks it once.
+        `options` go to `jax.jit`, which counts the module as argument 0.
         """
         graph, state = nnx.split(self)
         arrays, structure = jax.tree.flatten(state)
