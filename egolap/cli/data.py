@@ -48,7 +48,9 @@ def prepare(
 def simulate(
     out: Annotated[str, Option(help="Where the set goes.")],
     episodes: Annotated[int, Option(min=1, help="In all. The tasks take turns.")] = 4200,
-    tasks: Annotated[str, Option(help="Tasks or families, with commas between.")] = "all",
+    tasks: Annotated[
+        str, Option(help="Tasks or families, with commas between. all@seen or pick@slate gives a look.")
+    ] = "all",
     embodiment: Annotated[Literal["robot", "hand"], Option(help="Hands are seen from a moving head.")] = "robot",
     as_json: Json = False,
 ) -> None:

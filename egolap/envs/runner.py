@@ -113,9 +113,13 @@ class EpisodeRunner:
 
 
 def make(task: str) -> gymnasium.Env:
-    name = f"egolap.sim.tabletop:{task}-v0" if task in tasks.TASKS else task
+    if tasks.is_builtin(task):
+        name, look = tasks.split_look(task)
+        return gymnasium.make(
+            f"egolap.sim.tabletop:{name}-v0", render_mode="rgb_array", disable_env_checker=True, look=look
+        )
     try:
-        return gymnasium.make(name, render_mode="rgb_array", disable_env_checker=True)
+        return gymnasium.make(task, render_mode="rgb_array", disable_env_checker=True)
     except (ImportError, TypeError, gymnasium.error.Error) as error:
         raise UserError(f"cannot make the environment {task}: {error!s:.200}; is it on PYTHONPATH?") from None
 

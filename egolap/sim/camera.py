@@ -7,7 +7,7 @@ import mujoco
 import numpy as np
 from jaxtyping import Bool, Float, Int, UInt8
 
-LIGHT = np.array([-0.3, 0.2, 0.93])
+from egolap.sim.looks import LOOKS, STANDARD, Look
 
 
 class View(NamedTuple):
@@ -15,12 +15,13 @@ class View(NamedTuple):
     geoms: Int[np.ndarray, "S S"]  # the one that each pixel shows, or −1
 
 
-def render(model: mujoco.MjModel, data: mujoco.MjData, name: str, size: int) -> View:
+def render(model: mujoco.MjModel, data: mujoco.MjData, name: str, size: int, look: Look = LOOKS[STANDARD]) -> View:
     camera, count = data.camera(name), size**2
     rays = _rays(float(model.camera(name).fovy[0]), size) @ camera.xmat.reshape(3, 3).T
     hits, distances, normals = np.empty(count, np.int32), np.empty(count), np.empty(3 * count)
     mujoco.mj_multiRay(model, data, camera.xpos, rays.ravel(), None, True, -1, hits, distances, normals, count, 10.0)
-    shade = (140 + 115 * np.maximum(normals.reshape(-1, 3) @ LIGHT, 0)) * (hits >= 0)
+    facing = np.maximum(normals.reshape(-1, 3) @ np.array(look.light_direction), 0)
+    shade = look.light_strength * (140 + 115 * facing) * (hits >= 0)
     image = (model.geom_rgba[hits, :3] * shade[:, None]).astype(np.uint8)
     return View(image.reshape(size, size, 3), hits.reshape(size, size))
 

@@ -31,7 +31,7 @@ def simulate(
 ) -> Dataset:
     """The tasks take turns. `processes` are quicker than threads, but they import the main module again."""
     chosen = tasks.select(list(names))
-    if unknown := [name for name in chosen if name not in tasks.TASKS]:
+    if unknown := [name for name in chosen if not tasks.is_builtin(name)]:
         raise UserError(f"there is no demonstrator for {unknown[0]}; choose from {', '.join(tasks.TASKS)}")
     if not 0 < episodes <= MAX_EPISODES:
         raise UserError(f"simulate from 1 to {MAX_EPISODES} episodes")
@@ -42,7 +42,8 @@ def simulate(
 
 
 def _episode(names: Sequence[str], embodiment: str, index: int) -> Episode:
-    return demonstrate(Tabletop(names[index % len(names)], embodiment), index)[0]
+    task, look = tasks.split_look(names[index % len(names)])
+    return demonstrate(Tabletop(task, embodiment, look=look), index)[0]
 
 
 def begin(world: Tabletop, index: int) -> dict[str, Any]:

@@ -1,12 +1,15 @@
 """A task's MuJoCo model: two Cartesian arms that can turn about the vertical, some things, and a place."""
 
 import mujoco
+import numpy as np
 
+from egolap.sim.looks import Look
 from egolap.sim.tasks import PLACES, THINGS, Shape, Task
 
 FPS, SUBSTEPS = 10, 20
 FINGER_TRAVEL = 0.05
 BASE_FIELD_DEG = 62
+WRIST_CAMERA_M = np.array([0.03, 0, 0.068])  # in the gripper's frame
 ARMS = ("left", "right")
 SKIN = "0.9 0.68 0.55 1"
 
@@ -15,7 +18,7 @@ _ARM = """
   <joint name="{arm}_x" type="slide" axis="1 0 0"/> <joint name="{arm}_y" type="slide" axis="0 1 0"/>
   <joint name="{arm}_z" type="slide" axis="0 0 1"/> <joint name="{arm}_yaw" axis="0 0 1" armature="0.01"/>
   {body}
-  <camera name="{arm}_wrist" pos="0.03 0 0.068" xyaxes="0 -1 0 1 0 0" fovy="110"/>
+  <camera name="{arm}_wrist" xyaxes="0 -1 0 1 0 0" fovy="110"/>
   <body gravcomp="1">
     <joint name="{arm}_a" type="slide" axis="0 1 0" armature="0.05"/> <geom {finger} pos="0 0.004 0.028"/>
   </body>
@@ -52,7 +55,7 @@ def build(task: Task, embodiment: str) -> mujoco.MjModel:
         <option timestep="{1 / (FPS * SUBSTEPS)}" integrator="implicitfast" cone="elliptic" impratio="10"/>
         <default><geom condim="6" friction="1 0.005 0.002" solref="0.01 1"/></default>
         <worldbody>
-          <geom type="plane" size="2 2 0.1" rgba="0.6 0.5 0.38 1"/>
+          <geom name="table" type="plane" size="2 2 0.1"/>
           <body mocap="true"><camera name="base" xyaxes="0 -1 0 0 0 1" fovy="{BASE_FIELD_DEG}"/></body>
           <body mocap="true">{_place(PLACES[task.place]) if task.place else ""}</body>
           {"".join(_ARM.format(arm=arm, **_BODIES[embodiment]) for arm in ARMS)}
@@ -61,6 +64,13 @@ def build(task: Task, embodiment: str) -> mujoco.MjModel:
         <actuator>{"".join(_ACTUATORS.format(arm=arm) for arm in ARMS)}</actuator>
         </mujoco>"""
     )
+
+
+def apply_look(model: mujoco.MjModel, look: Look) -> None:
+    """Paints the table and mounts the wrist cameras. The base camera is posed at each step, since it may sway."""
+    model.geom("table").rgba[:3] = look.table_rgb
+    for arm in ARMS:
+        model.camera(f"{arm}_wrist").pos[:] = WRIST_CAMERA_M + look.wrist_offset_m
 
 
 def _geom(shape: Shape, name: str) -> str:

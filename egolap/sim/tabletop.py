@@ -12,12 +12,13 @@ from scipy.spatial.transform import Rotation
 
 from egolap.config.model import ARM_STATE, STATE_SIZE
 from egolap.data.episode import CAMERAS, Poses
-from egolap.sim import camera, scene
+from egolap.sim import camera, looks, scene
 from egolap.sim.scene import FINGER_TRAVEL, FPS, SUBSTEPS
 from egolap.sim.tasks import COLOURS, PLACES, TASKS, THINGS
 
 IMAGE_SIZE, VIDEO_SIZE = 48, 160
 HOME = np.array([[0.3, 0.25, 0.17], [0.3, -0.25, 0.17]])
+BASE_CAMERA_M = np.array([0.02, 0, 0.62])
 LOW, HIGH = np.array([0.1, -0.45, 0.013]), np.array([0.65, 0.45, 0.4])  # where a tool can be sent
 FASTEST = np.array([0.6, 0.6, 0.6, 3.0])  # m/s and rad/s
 LIFTED = 0.08  # metres above the table, for a pick
@@ -30,7 +31,11 @@ class Tabletop(gymnasium.Env):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": FPS}
 
-    def __init__(self, task: str, embodiment: str = "robot", render_mode: str | None = None) -> None:
+    def __init__(
+        self, task: str, embodiment: str = "robot", render_mode: str | None = None, look: str = looks.STANDARD
+    ) -> None:
+        self._look_names = looks.select(look)
+        self._look_rng = np.random.default_rng()
         self.task, self.embodiment, self.render_mode = TASKS[task], embodiment, render_mode
         self.looking = True  # while it is false, observations repeat the last images
         self._model = scene.build(self.task, embodiment)
@@ -47,6 +52,7 @@ class Tabletop(gymnasium.Env):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
+        self._choose_look(seed)
         rng, data = self.np_random, self._data
         mujoco.mj_resetData(self._model, data)
         self.colours = rng.permutation(list(COLOURS))[: len(self.halves)].tolist()
@@ -82,7 +88,7 @@ class Tabletop(gymnasium.Env):
         return self.observe(), float(success), success, not success and self._steps >= self.task.steps, info
 
     def render(self) -> Any:
-        return camera.render(self._model, self._data, "base", VIDEO_SIZE).image if self.render_mode else None
+        return camera.render(self._model, self._data, "base", VIDEO_SIZE, self.look).image if self.render_mode else None
 
     @property
     def arms(self) -> Float[np.ndarray, "2 5"]:
@@ -123,6 +129,14 @@ class Tabletop(gymnasium.Env):
             return 1
         return 2 / 3 if held and height > 0.02 else (np.linalg.norm(self.arms[:, :3] - thing, axis=1).min() < 0.05) / 3
 
+    def _choose_look(self, seed: int | None) -> None:
+        """Draws the episode's look, from a random stream of its own so that the layout is the same in every look."""
+        if seed is not None:
+            self._look_rng = np.random.default_rng([seed, 3])  # demonstrations draw from streams 1 and 2
+        name = self._look_names[self._look_rng.integers(len(self._look_names))]
+        self.look = looks.LOOKS[name]
+        scene.apply_look(self._model, self.look)
+
     def _spots(self) -> list[tuple[float, float]]:
         """The first two things are on opposite sides if each has a goal. Things on one side are a gripper apart."""
         rng, count = self.np_random, len(self.halves)
@@ -135,7 +149,7 @@ class Tabletop(gymnasium.Env):
     def _pose_head(self) -> None:
         """The robot's base camera is fixed. A person's sways."""
         sway = np.sin(2 * np.pi * self._sway[0] * self._steps / FPS + self._sway[1]) * (self.embodiment == "hand")
-        self._data.mocap_pos[0] = [0.02, 0, 0.62] + 0.04 * sway[:3]
+        self._data.mocap_pos[0] = BASE_CAMERA_M + self.look.base_offset_m + 0.04 * sway[:3]
         if self._steps == 0 or sway.any():
             self._data.mocap_quat[0] = Rotation.from_euler("xyz", [0, 1.08, 0] + 0.12 * sway[3:]).as_quat(
                 scalar_first=True
@@ -145,7 +159,9 @@ class Tabletop(gymnasium.Env):
 
     def observe(self) -> dict[str, Any]:
         if self.looking or not self._views:
-            self._views = {name: camera.render(self._model, self._data, name, IMAGE_SIZE) for name in self._cameras}
+            self._views = {
+                name: camera.render(self._model, self._data, name, IMAGE_SIZE, self.look) for name in self._cameras
+            }
         images = {name: view.image for name, view in self._views.items()}
         return {"images": images, "state": as_state(self.arms), "instruction": self.instruction}
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from egolap.errors import UserError
+from egolap.sim import looks
 
 
 class Shape(NamedTuple):
@@ -62,13 +63,37 @@ TASKS = {
 
 
 def select(names: list[str]) -> list[str]:
-    """Tasks by their names or families, or `all`. A name with a colon or a version is a Gymnasium id."""
-    chosen = []
-    for name in names:
-        found = [each for each, task in TASKS.items() if name in (each, task.family, "all")]
-        if not found and ":" not in name and "-v" not in name:
-            raise UserError(f"no task '{name}'; give all, a family, a Gymnasium id, or one of {', '.join(TASKS)}")
-        chosen += found or [name]
+    """Expands families and `all` into task names, without repeats.
+
+    A suffix such as `@slate` gives a look, and stays on each task. A name with a colon or a version is a Gymnasium id.
+    """
+    chosen = [task for name in names for task in _expand(name)]
     if not chosen:
         raise UserError("no task is named; give at least one")
     return list(dict.fromkeys(chosen))
+
+
+def split_look(name: str) -> tuple[str, str]:
+    """Splits `pick-block@slate` into the task and the look. Without a suffix, the look is the standard one."""
+    task, separator, look = name.partition("@")
+    return task, look if separator else looks.STANDARD
+
+
+def is_builtin(name: str) -> bool:
+    """Tells whether a name from `select` is one of the suite's tasks, in any look, and not a Gymnasium id."""
+    task, _ = split_look(name)
+    return task in TASKS
+
+
+def _expand(name: str) -> list[str]:
+    stem, look = split_look(name)
+    found = [each for each, task in TASKS.items() if stem in (each, task.family, "all")]
+    if found:
+        looks.select(look)  # refuses an unknown look before any work starts
+        suffix = "" if look == looks.STANDARD else f"@{look}"
+        return [each + suffix for each in found]
+    if ":" not in stem and "-v" not in stem:
+        raise UserError(f"no task '{stem}'; give all, a family, a Gymnasium id, or one of {', '.join(TASKS)}")
+    if stem != name:
+        raise UserError(f"a Gymnasium id takes no look; give {stem}, or one of the suite's tasks with @{look}")
+    return [name]
