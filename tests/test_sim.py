@@ -34,13 +34,13 @@ SIZES = [3, pytest.param(100, marks=pytest.mark.long)]
 
 
 def rate(task, episodes, actor, embodiment="robot"):
-    world, wins = Tabletop(task, embodiment), 0
-    world.looking = False
+    env, wins = Tabletop(task, embodiment), 0
+    env.looking = False
     for seed in range(episodes):
-        world.action_space.seed(seed)
-        observation, over, ended = world.reset(seed=seed)[0], False, False
+        env.action_space.seed(seed)
+        observation, over, ended = env.reset(seed=seed)[0], False, False
         while not (over or ended):
-            observation, _, ended, over, info = world.step(actor(world, observation))
+            observation, _, ended, over, info = env.step(actor(env, observation))
         wins += info["success"]
         assert (info["progress"] == 1) == info["success"]
     return wins / episodes
@@ -49,9 +49,9 @@ def rate(task, episodes, actor, embodiment="robot"):
 @pytest.mark.parametrize("episodes", SIZES)
 def test_demonstrators_succeed_and_idling_or_flailing_does_not(episodes):
     actors = {
-        "robot": lambda world, _: demonstrator.act(world)[0],
+        "robot": lambda env, _: demonstrator.act(env)[0],
         "still": lambda _, seen: seen["state"],
-        "random": lambda world, _: world.action_space.sample(),
+        "random": lambda env, _: env.action_space.sample(),
     }
     rates = {name: [rate(task, episodes, actor) for task in TASKS] for name, actor in actors.items()}
     rates["hand"] = [rate(task, episodes, actors["robot"], "hand") for task in TASKS]
@@ -69,12 +69,12 @@ def test_demonstrations_replayed_through_the_real_path_succeed(tmp_path, episode
         Tokenizer(fit_tokenizer([], Conventions(), 768), Conventions()), ExpertConfig(steps=10), robots
     )
     for episode in data.train.splits[0].episodes():
-        world = Tabletop(task := list(TASKS)[episode[0].episode % 14])
-        seen, world.looking, won = demonstrations.begin(world, episode[0].episode), False, False
+        env = Tabletop(task := list(TASKS)[episode[0].episode % 14])
+        seen, env.looking, won = demonstrations.begin(env, episode[0].episode), False, False
         for window in (*episode[::3], episode[-1]):
             chunk = robot.statistics.actions.restore(processor.actions(window))
             for target in control.targets(seen["state"], chunk, robot.frame, 10)[:3]:
-                seen, _, ended, _, _ = world.step(target)
+                seen, _, ended, _, _ = env.step(target)
                 won |= ended
         wins[task].append(won)
     print({task: (sum(each), len(each)) for task, each in wins.items()})
@@ -89,32 +89,32 @@ def test_the_gymnasium_api_and_what_the_cameras_see():
         2,
         1,
     ]
-    world = gymnasium.make("egolap.sim.tabletop:pick-by-colour-v0", render_mode="rgb_array").unwrapped
-    check_env(world)
+    env = gymnasium.make("egolap.sim.tabletop:pick-by-colour-v0", render_mode="rgb_array").unwrapped
+    check_env(env)
     on_the_left = []
     for seed in range(6):
-        seen = world.reset(seed=seed)[0]
-        channel, view = list(COLOURS).index(seen["instruction"].split()[-2]), world.render().astype(int)
+        seen = env.reset(seed=seed)[0]
+        channel, view = list(COLOURS).index(seen["instruction"].split()[-2]), env.render().astype(int)
         columns = np.nonzero(view[..., channel] > 2 * np.delete(view, channel, -1).max(-1))[1]
         if len(columns):  # the arm may hide the block
             on_the_left.append(columns.mean() < len(view) / 2)
-            assert on_the_left[-1] == (world.things[0, 1] > 0)
+            assert on_the_left[-1] == (env.things[0, 1] > 0)
     assert len(on_the_left) >= 4 and set(on_the_left) == {False, True}
     twin = Tabletop("pick-by-colour")  # in which the demonstrator is after the second block
     twin.reset(seed=5)
-    twin._data.qpos[12:26], twin.sides = np.roll(twin._data.qpos[12:26], 7), twin.sides[1:]
+    twin._data.qpos[12:26], twin.nearer_arms = np.roll(twin._data.qpos[12:26], 7), twin.nearer_arms[1:]
     for _ in range(40):
         twin.step(action := demonstrator.act(twin)[0])
-        *_, info = world.step(action)
-    assert world.things[1, 2] > 0.15 and info == {"success": False, "progress": 0}
+        *_, info = env.step(action)
+    assert env.things[1, 2] > 0.15 and info == {"success": False, "progress": 0}
 
 
 def test_a_hand_under_a_swaying_head_is_idle_when_it_is_still():
-    episode, won = demonstrations.demonstrate(world := Tabletop("pick-can", "hand"), 0)
-    idle = 7 * (1 - world.sides[0])
+    episode, won = demonstrations.demonstrate(env := Tabletop("pick-can", "hand"), 0)
+    idle = 7 * (1 - env.nearer_arms[0])
     assert won and list(episode.images) == ["base"] and np.ptp(episode.head.positions_m, axis=0).max() > 0.02
     assert np.abs(windows.chunks(episode, "head")[..., idle : idle + 6]).max() < 1e-3
-    assert np.ptp(windows.states(episode).reshape(-1, 2, 10)[:, 1 - world.sides[0], :3], axis=0).max() > 0.02
+    assert np.ptp(windows.states(episode).reshape(-1, 2, 10)[:, 1 - env.nearer_arms[0], :3], axis=0).max() > 0.02
 
 
 @pytest.mark.parametrize("frame", ["base", "tool"])
@@ -182,7 +182,7 @@ def test_the_start_gives_way_only_to_a_gain_beyond_noise():
     assert [success.displaces(each, lucky, start=False) for each in (start, lucky, better)] == [False, True, True]
 
 
-def test_eval_on_ray_pairs_two_checkpoints_and_films_them(sft, unbroken, tmp_path):
+def test_eval_on_ray_pairs_two_checkpoints_and_records_videos(sft, unbroken, tmp_path):
     for name, run in {"ours": unbroken(), "theirs": sft}.items():
         manifest.find(run).copy(files.path(tmp_path / name), state=False)
     job = [

@@ -1,21 +1,20 @@
-"""The role that runs a policy in Gymnasium environments, many episodes at a time."""
+"""Runs a policy in Gymnasium environments, many episodes at a time."""
 
 import collections
 import contextlib
-import io
 import math
 import numbers
 from dataclasses import dataclass, field
-from fractions import Fraction
 from typing import Any
 
-import av
 import gymnasium
 import numpy as np
+from jaxtyping import Float
 
 from egolap import control
 from egolap.config.closed_loop import SimConfig
-from egolap.config.model import ARM_STATE
+from egolap.config.model import ARM_ACTION, ARM_STATE
+from egolap.envs import video
 from egolap.errors import UserError
 from egolap.language import grammar
 from egolap.policy import Answer, Policy, Request
@@ -26,13 +25,17 @@ INSTRUCTION_TOKENS = 24
 
 @dataclass(frozen=True, kw_only=True)
 class Unit:
+    """Asks for one episode of a task for each seed."""
+
     task: str
     seeds: list[int]
-    film: bool  # the first episode
+    film: bool  # of the first episode
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
+    """The result of one finished episode."""
+
     task: str
     seed: int
     success: bool
@@ -42,19 +45,22 @@ class Outcome:
 
 
 @dataclass(kw_only=True)
-class Trial:
-    """An episode under way."""
+class EpisodeInProgress:
+    """An environment, and how far its episode has got."""
 
-    world: gymnasium.Env
+    env: gymnasium.Env
     seed: int
     observation: dict[str, Any]
-    frames: list[Any] | None
+    record_video: bool
+    frames: list[Any] = field(default_factory=list)
     steps: int = 0
-    over: bool = False
+    done: bool = False
     info: dict[str, Any] = field(default_factory=dict)
 
 
 class EpisodeRunner:
+    """A worker that holds one checkpoint's policy, and runs the episodes that it is asked for."""
+
     def __init__(self, checkpoint: str, config: SimConfig) -> None:
         self._config = config
         self._policy = Policy(
@@ -65,96 +71,111 @@ class EpisodeRunner:
             text_only=config.control == "language",
         )
 
-    def run(self, unit: Unit) -> list[Outcome]:
-        """An episode that ends gives its place in the batch to the next."""
-        waiting, outcomes, trials = collections.deque(unit.seeds), [], list[Trial]()
+    def run(self, request: Unit) -> list[Outcome]:
+        """Runs the requested episodes in a batch. One that ends hands its environment to the next seed."""
+        waiting = collections.deque(request.seeds)
+        running: list[EpisodeInProgress] = []
+        outcomes = []
         with contextlib.ExitStack() as stack:
-            free = [stack.enter_context(make(unit.task)) for _ in range(min(self._config.batch, len(waiting)))]
-            while trials or waiting:
-                while free and waiting:
-                    world, seed = free.pop(), waiting.popleft()
-                    filmed = unit.film and seed == unit.seeds[0]
-                    trials.append(
-                        Trial(
-                            world=world, seed=seed, observation=world.reset(seed=seed)[0], frames=[] if filmed else None
-                        )
-                    )
-                requests = [_request(unit.task, trial) for trial in trials]
-                requests += requests[-1:] * (self._config.batch - len(requests))
-                answers = self._policy.answer(requests, "action" if self._config.control == "language" else None)
-                for trial, answer in zip(trials, answers, strict=False):
-                    self._follow(trial, answer)
-                outcomes += [_outcome(unit.task, trial) for trial in trials if trial.over]
-                free += [trial.world for trial in trials if trial.over]
-                trials = [trial for trial in trials if not trial.over]
+            env_count = min(self._config.batch, len(waiting))
+            free_envs = [stack.enter_context(make(request.task)) for _ in range(env_count)]
+            while running or waiting:
+                while free_envs and waiting:
+                    running.append(_start(request, free_envs.pop(), waiting.popleft()))
+                for episode, answer in zip(running, self._ask_policy(request.task, running), strict=True):
+                    self._execute(episode, self._targets(episode, answer))
+                    if episode.done:
+                        outcomes.append(_outcome(request.task, episode))
+                        free_envs.append(episode.env)
+                running = [episode for episode in running if not episode.done]
         return outcomes
 
-    def _follow(self, trial: Trial, answer: Answer) -> None:
+    def _ask_policy(self, task: str, episodes: list[EpisodeInProgress]) -> list[Answer]:
+        """Gets each episode's next chunk, in a batch that is padded to one size so that nothing compiles again."""
+        requests = [_policy_request(task, episode) for episode in episodes]
+        requests += requests[-1:] * (self._config.batch - len(requests))
+        answers = self._policy.answer(requests, "action" if self._config.control == "language" else None)
+        return answers[: len(episodes)]
+
+    def _targets(self, episode: EpisodeInProgress, answer: Answer) -> Float[np.ndarray, "steps state"]:
+        """Turns an answer into the states to reach, one for each step until the policy is asked again."""
         if answer.frame is None:
             raise UserError("this imported model's actions are not tool motions; run `egolap pretrain --init` on it")
-        state, rate, chunk = np.asarray(trial.observation["state"]), _rate(trial.world), answer.actions
-        count = max(1, round(self._config.replan_seconds * rate))
+        state = np.asarray(episode.observation["state"])
+        rate = _steps_per_second(episode.env)
         if self._config.control == "language":
-            opened = (state[ARM_STATE - 1 :: ARM_STATE] >= 0.5).tolist()
-            (motion,), (invalid,) = grammar.parse_all([answer.language_action or ""], opened)
-            still = np.outer(opened, np.eye(7)[-1])  # what is no language action moves nothing
-            rate = count = math.ceil(rate)  # whole steps, so that the motion and the gripper's change are completed
-            chunk = control.as_chunk(still if invalid else motion, state, count)
-        goals = control.targets(state, chunk, answer.frame, rate)[:count]
-        for index, target in enumerate(goals, 1):
-            trial.world.unwrapped.looking = index == len(goals)  # type: ignore[attr-defined]
-            trial.observation, _, ended, cut, trial.info = trial.world.step(target.astype(np.float32))
-            trial.steps += 1
-            if trial.frames is not None and trial.world.render_mode:
-                trial.frames.append(trial.world.render())
-            if ended or cut or trial.steps >= self._config.max_steps:
-                trial.over, trial.world.unwrapped.looking = True, True  # type: ignore[attr-defined]
+            steps = math.ceil(rate)  # whole steps, so that the motion and the gripper's change are completed
+            chunk = _language_chunk(answer.language_action or "", state, steps)
+            return control.targets(state, chunk, answer.frame, steps)
+        steps = max(1, round(self._config.replan_seconds * rate))
+        return control.targets(state, answer.actions, answer.frame, rate)[:steps]
+
+    def _execute(self, episode: EpisodeInProgress, targets: Float[np.ndarray, "steps state"]) -> None:
+        """Steps the environment through `targets`, or until the episode ends."""
+        env = episode.env
+        unwrapped: Any = env.unwrapped
+        for number, target in enumerate(targets, 1):
+            unwrapped.looking = number == len(targets)  # the policy sees only the last step's images
+            episode.observation, _, terminated, truncated, episode.info = env.step(target.astype(np.float32))
+            episode.steps += 1
+            if episode.record_video and env.render_mode:
+                episode.frames.append(env.render())
+            if terminated or truncated or episode.steps >= self._config.max_steps:
+                episode.done = True
+                unwrapped.looking = True  # for the next episode's first observation
                 return
 
 
 def make(task: str) -> gymnasium.Env:
+    """Makes the environment for one of the suite's tasks, with or without a look, or for a Gymnasium id."""
+    env_id = task
+    options: dict[str, Any] = {}
     if tasks.is_builtin(task):
-        name, look = tasks.split_look(task)
-        return gymnasium.make(
-            f"egolap.sim.tabletop:{name}-v0", render_mode="rgb_array", disable_env_checker=True, look=look
-        )
+        name, options["look"] = tasks.split_look(task)
+        env_id = f"egolap.sim.tabletop:{name}-v0"
     try:
-        return gymnasium.make(task, render_mode="rgb_array", disable_env_checker=True)
+        return gymnasium.make(env_id, render_mode="rgb_array", disable_env_checker=True, **options)
     except (ImportError, TypeError, gymnasium.error.Error) as error:
         raise UserError(f"cannot make the environment {task}: {error!s:.200}; is it on PYTHONPATH?") from None
 
 
-def _rate(world: gymnasium.Env) -> float:
-    rate = world.metadata.get("render_fps")
+def _start(request: Unit, env: gymnasium.Env, seed: int) -> EpisodeInProgress:
+    observation, _ = env.reset(seed=seed)
+    record_video = request.film and seed == request.seeds[0]
+    return EpisodeInProgress(env=env, seed=seed, observation=observation, record_video=record_video)
+
+
+def _steps_per_second(env: gymnasium.Env) -> float:
+    rate = env.metadata.get("render_fps")
     if not isinstance(rate, numbers.Real) or not 0 < float(rate) < math.inf:
         raise UserError("the environment must give its steps a second, as metadata['render_fps']")
     return round(float(rate), 6)
 
 
-def _request(task: str, trial: Trial) -> Request:
-    """The expert's noise follows the layout and the step, so that two policies meet the same."""
+def _policy_request(task: str, episode: EpisodeInProgress) -> Request:
+    """Builds the policy's input. The layout and the step seed the expert's noise, so two policies meet the same."""
+    observation = episode.observation
+    seed = [episode.seed, episode.steps]
     try:
-        seen = trial.observation
-        return Request(seen["instruction"], seen["images"], seen["state"], seed=[trial.seed, trial.steps])
+        return Request(observation["instruction"], observation["images"], observation["state"], seed=seed)
     except (LookupError, TypeError):
         raise UserError(f"{task} must observe a dict of `instruction`, `images` and `state`") from None
 
 
-def _outcome(task: str, trial: Trial) -> Outcome:
-    if "success" not in trial.info:
+def _language_chunk(text: str, state: control.State, steps: int) -> control.ActionChunk:
+    """Parses a language action into a chunk of `steps` rows. Text that does not parse moves nothing."""
+    grippers_open = (state[ARM_STATE - 1 :: ARM_STATE] >= 0.5).tolist()
+    (motion,), (invalid,) = grammar.parse_all([text], grippers_open)
+    if invalid:
+        motion = np.zeros((len(grippers_open), ARM_ACTION))
+        motion[:, -1] = grippers_open
+    return control.as_chunk(motion, state, steps)
+
+
+def _outcome(task: str, episode: EpisodeInProgress) -> Outcome:
+    if "success" not in episode.info:
         raise UserError(f"{task} must report `success` in the info of each step")
-    success = bool(trial.info["success"])
-    video = _film(trial.frames, _rate(trial.world)) if trial.frames else b""
-    progress = float(trial.info.get("progress", success))
-    return Outcome(task=task, seed=trial.seed, success=success, progress=progress, steps=trial.steps, video=video)
-
-
-def _film(frames: list[np.ndarray], rate: float) -> bytes:
-    height, width, _ = frames[0].shape
-    options = {"crf": "30", "b": "0", "deadline": "realtime", "cpu-used": "8"}
-    with av.open(buffer := io.BytesIO(), "w", "webm") as video:
-        fps = Fraction(rate).limit_denominator(1001)
-        stream: Any = video.add_stream("libvpx-vp9", fps, options, width=width, height=height)
-        for frame in (*map(av.VideoFrame.from_ndarray, frames), None):
-            video.mux(stream.encode(frame))
-    return buffer.getvalue()
+    success = bool(episode.info["success"])
+    progress = float(episode.info.get("progress", success))
+    webm = video.encode_webm(episode.frames, _steps_per_second(episode.env)) if episode.frames else b""
+    return Outcome(task=task, seed=episode.seed, success=success, progress=progress, steps=episode.steps, video=webm)

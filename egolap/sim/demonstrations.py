@@ -1,12 +1,13 @@
-"""Demonstrations as a training set, by the robot or by hands under a moving head camera."""
+"""Records scripted demonstrations as a training set, by the robot or by hands under a moving head camera."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from egolap import files
+from egolap.config.model import ARM_STATE
 from egolap.data.dataset import Dataset
 from egolap.data.episode import Episode, Lens, Poses
 from egolap.data.prepare import write_set
@@ -19,7 +20,18 @@ from egolap.sim.tabletop import IMAGE_SIZE, Tabletop, as_state
 
 MAX_EPISODES = 1_000_000  # layouts from this seed on are kept for evaluation
 TREMOR_M, DRIFT_M = 0.0007, 0.008  # σ of the noise in each step
+STILL_M = 1e-3  # a motion below this gets no noise, so that an idle arm stays idle
 CLEAN_EPISODES = 3  # the first begin at home, so that even the smallest set shows whole tasks
+HOLDOUT_EVERY = 11  # coprime with the number of tasks in the suite and in each family, so that each has its turn
+
+
+class _Snapshot(NamedTuple):
+    """What is recorded of one time step."""
+
+    observation: dict[str, Any]
+    head: Poses
+    subtask: str
+    boxes: str
 
 
 def simulate(
@@ -29,90 +41,121 @@ def simulate(
     embodiment: str = "robot",
     processes: bool = False,
 ) -> Dataset:
-    """The tasks take turns. `processes` are quicker than threads, but they import the main module again."""
+    """Writes a set of demonstrations to `out`, in which the named tasks take turns.
+
+    `processes` are quicker than threads, but they import the main module again.
+    """
     chosen = tasks.select(list(names))
     if unknown := [name for name in chosen if not tasks.is_builtin(name)]:
         raise UserError(f"there is no demonstrator for {unknown[0]}; choose from {', '.join(tasks.TASKS)}")
     if not 0 < episodes <= MAX_EPISODES:
         raise UserError(f"simulate from 1 to {MAX_EPISODES} episodes")
-    # Every eleventh is held out, so that each task of the 14, or of a family, has its turn.
-    layout = Layout(frame="base" if embodiment == "robot" else "head", image_size=IMAGE_SIZE, holdout_every=11)
+    layout = Layout(
+        frame="base" if embodiment == "robot" else "head", image_size=IMAGE_SIZE, holdout_every=HOLDOUT_EVERY
+    )
     read = functools.partial(_episode, chosen, embodiment)
     return write_set(f"tabletop-{embodiment}", range(episodes), read, layout, out, "simulator state", processes)
 
 
-def _episode(names: Sequence[str], embodiment: str, index: int) -> Episode:
-    task, look = tasks.split_look(names[index % len(names)])
-    return demonstrate(Tabletop(task, embodiment, look=look), index)[0]
+def demonstrate(env: Tabletop, index: int) -> tuple[Episode, bool]:
+    """Records episode `index`, which is always the same, and tells whether it succeeded."""
+    rng = np.random.default_rng([index, 2])
+    snapshots = [_snapshot(env, begin(env, index))]
+    rationales = []
+    success = truncated = False
+    while not (success or truncated):
+        action, rationale = demonstrator.act(env)
+        targets = action.reshape(2, ARM_STATE)
+        moving = np.abs(targets[:, :3] - env.arms[:, :3]) > STILL_M
+        targets[:, :3] += rng.normal(0, TREMOR_M, (2, 3)) * moving
+        observation, _, success, truncated, _ = env.step(targets.ravel())
+        snapshots.append(_snapshot(env, observation))
+        rationales.append(rationale)
+    rationales.append(rationales[-1])  # the last frame has no action of its own
+    return _as_episode(env, index, snapshots, rationales), success
 
 
-def begin(world: Tabletop, index: int) -> dict[str, Any]:
-    """Most episodes open after some mistakes that are not recorded, and so show how to recover.
+def begin(env: Tabletop, index: int) -> dict[str, Any]:
+    """Resets `env` to where the recording of episode `index` starts, and returns the first observation.
 
-    They also keep a policy from guessing where a thing is from where the arm is, and never learning to look.
+    Most episodes open after some mistakes that are not recorded, and so show how to recover. They also keep a policy
+    from guessing where a thing is from where the arm is, and never learning to look.
     """
-    rng, world.looking = np.random.default_rng([index, 1]), False
-    world.reset(seed=index)
-    if index >= CLEAN_EPISODES and (luck := rng.random()) < 0.85:
-        (_stray if luck < 0.6 else _stumble)(world, rng)
-    world.looking = True
-    return world.observe()
+    rng = np.random.default_rng([index, 1])
+    env.looking = False
+    env.reset(seed=index)
+    if index >= CLEAN_EPISODES:
+        draw = rng.random()
+        if draw < 0.6:
+            _stray(env, rng)
+        elif draw < 0.85:
+            _stumble(env, rng)
+    env.looking = True
+    return env.observe()
 
 
-def _stray(world: Tabletop, rng: np.random.Generator) -> None:
-    """Each arm goes to a wrong spot on its side, and may close there."""
-    tools = world.arms
-    tools[:, :2] = rng.uniform([0.25, 0.13], [0.48, 0.32], (2, 2)) * [[1, 1], [1, -1]]
+def _episode(names: Sequence[str], embodiment: str, index: int) -> Episode:
+    """Records episode `index` of a set, in the task whose turn it is."""
+    task, look = tasks.split_look(names[index % len(names)])
+    episode, _ = demonstrate(Tabletop(task, embodiment, look=look), index)
+    return episode
+
+
+def _stray(env: Tabletop, rng: np.random.Generator) -> None:
+    """Sends each arm to a wrong spot on its side, where it changes height and may close."""
+    tools = env.arms.copy()
+    tools[:, :2] = rng.uniform([0.25, 0.13], [0.48, 0.32], (2, 2))
+    tools[1, 1] *= -1  # the right arm's side
     for _ in range(4):
-        world.step(as_state(tools))
-    clear = np.linalg.norm(tools[:, None, :2] - world.things[:, :2], axis=-1).min(1) > 0.09
-    tools[:, 2], tools[:, 4] = rng.uniform(np.where(clear, 0.03, 0.07), 0.2), rng.random(2) > 0.1
+        env.step(as_state(tools))
+
+    distances = np.linalg.norm(tools[:, None, :2] - env.things[:, :2], axis=-1)
+    lowest = np.where(distances.min(1) > 0.09, 0.03, 0.07)  # near a thing, the fingers stay above it
+    tools[:, 2] = rng.uniform(lowest, 0.2)
+    tools[:, 4] = rng.random(2) > 0.1
     for _ in range(3):
-        world.step(as_state(tools))
+        env.step(as_state(tools))
 
 
-def _stumble(world: Tabletop, rng: np.random.Generator) -> None:
-    """Part of the task, with a drifting hand."""
+def _stumble(env: Tabletop, rng: np.random.Generator) -> None:
+    """Does part of the task with a drifting hand, and stops short of success."""
     drift = np.zeros((2, 3))
-    for _ in range(rng.integers(3, world.task.steps // 4)):
-        arms = demonstrator.act(world)[0].reshape(2, -1)
+    for _ in range(rng.integers(3, env.task.max_steps // 4)):
+        action, _ = demonstrator.act(env)
+        targets = action.reshape(2, ARM_STATE)
+        moving = np.abs(targets[:, :3] - env.arms[:, :3]).max(1, keepdims=True) > STILL_M
         drift = 0.7 * drift + rng.normal(0, DRIFT_M, (2, 3)) * [1, 1, 0.6]
-        arms[:, :3] += drift * (np.abs(arms[:, :3] - world.arms[:, :3]).max(1, keepdims=True) > 1e-3)
-        if world.step(arms.ravel())[4]["progress"] > 0.85:
+        targets[:, :3] += drift * moving
+        *_, info = env.step(targets.ravel())
+        if info["progress"] > 0.85:
             return
 
 
-def demonstrate(world: Tabletop, index: int) -> tuple[Episode, bool]:
-    """The episode of that index, which is always the same, and whether it succeeded."""
+def _snapshot(env: Tabletop, observation: dict[str, Any]) -> _Snapshot:
+    boxes = grounding.write_boxes(env.boxes(), (IMAGE_SIZE, IMAGE_SIZE))
+    return _Snapshot(observation, env.head, demonstrator.subtask(env), boxes)
 
-    def note(observation: dict[str, Any]) -> tuple[dict[str, Any], Poses, str, str]:
-        return observation, world.head, demonstrator.subtask(world), grounding.write_boxes(world.boxes(), size)
 
-    rng, size = np.random.default_rng([index, 2]), (IMAGE_SIZE, IMAGE_SIZE)
-    notes, reasons, success, over = [note(begin(world, index))], list[str](), False, False
-    while not (success or over):
-        action, reason = demonstrator.act(world)
-        arms = action.reshape(2, -1)
-        arms[:, :3] += rng.normal(0, TREMOR_M, (2, 3)) * (np.abs(arms[:, :3] - world.arms[:, :3]) > 1e-3)
-        observation, _, success, over, _ = world.step(action)
-        notes.append(note(observation))
-        reasons.append(reason)
-    seen, heads, subtasks, boxes = zip(*notes, strict=True)
-    states = np.stack([each["state"] for each in seen]).reshape(len(seen), 2, -1).astype(float)
-    head = Poses(*map(np.stack, zip(*heads, strict=True)))
-    focal = IMAGE_SIZE / 2 / np.tan(np.radians(BASE_FIELD_DEG / 2))
-    episode = Episode(
+def _as_episode(env: Tabletop, index: int, snapshots: list[_Snapshot], rationales: list[str]) -> Episode:
+    """Stacks the snapshots over time, and adds the base camera's calibration."""
+    observations, heads, subtasks, boxes = zip(*snapshots, strict=True)
+    states = np.stack([each["state"] for each in observations]).reshape(-1, 2, ARM_STATE).astype(float)
+    images = {camera: [each["images"][camera] for each in observations] for camera in observations[0]["images"]}
+    positions, rotations = zip(*heads, strict=True)
+    head = Poses(np.stack(positions), np.stack(rotations))
+    centre = IMAGE_SIZE / 2
+    focal = centre / np.tan(np.radians(BASE_FIELD_DEG / 2))
+    return Episode(
         index=index,
         fps=FPS,
         positions_m=states[..., :3],
         rotations=frames.from_six_d(states[..., 3:9]),
         grippers=states[..., 9],
-        images={camera: [each["images"][camera] for each in seen] for camera in seen[0]["images"]},
-        instructions=[world.instruction] * len(seen),
-        rationales=[*reasons, reasons[-1]],
+        images=images,
+        instructions=[env.instruction] * len(snapshots),
+        rationales=rationales,
         subtasks=subtasks,
         boxes=boxes,
-        lens=Lens(size, (focal, focal), (IMAGE_SIZE / 2, IMAGE_SIZE / 2), head),
-        head=head if world.embodiment == "hand" else None,
+        lens=Lens((IMAGE_SIZE, IMAGE_SIZE), (focal, focal), (centre, centre), head),
+        head=head if env.embodiment == "hand" else None,
     )
-    return episode, success

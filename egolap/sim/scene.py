@@ -1,4 +1,4 @@
-"""A task's MuJoCo model: two Cartesian arms that can turn about the vertical, some things, and a place."""
+"""Builds a task's MuJoCo model: two Cartesian arms that can turn about the vertical, some things, and a place."""
 
 import mujoco
 import numpy as np
@@ -11,6 +11,9 @@ FINGER_TRAVEL = 0.05
 BASE_FIELD_DEG = 62
 WRIST_CAMERA_M = np.array([0.03, 0, 0.068])  # in the gripper's frame
 ARMS = ("left", "right")
+ARM_JOINTS = 6  # x, y, z, yaw and two fingers; in `qpos`, the things come after both arms
+HEAD_MOCAP, PLACE_MOCAP = 0, 1  # rows of `mocap_pos`
+HEAD_BODY = 1  # the world is body 0
 SKIN = "0.9 0.68 0.55 1"
 
 _ARM = """
@@ -49,7 +52,12 @@ _ACTUATORS = (
 
 
 def build(task: Task, embodiment: str) -> mujoco.MjModel:
-    things = (f"<body><freejoint/>{_geom(THINGS[name], f'thing{i}')}</body>" for i, name in enumerate(task.things))
+    """Compiles the model. A reset then lays it out, and gives it a look."""
+    place = _place_xml(PLACES[task.place]) if task.place else ""
+    arms = "".join(_ARM.format(arm=arm, **_BODIES[embodiment]) for arm in ARMS)
+    geoms = [_geom_xml(THINGS[name], f"thing{index}") for index, name in enumerate(task.things)]
+    things = "".join(f"<body><freejoint/>{geom}</body>" for geom in geoms)
+    actuators = "".join(_ACTUATORS.format(arm=arm) for arm in ARMS)
     return mujoco.MjModel.from_xml_string(
         f"""<mujoco>
         <option timestep="{1 / (FPS * SUBSTEPS)}" integrator="implicitfast" cone="elliptic" impratio="10"/>
@@ -57,11 +65,11 @@ def build(task: Task, embodiment: str) -> mujoco.MjModel:
         <worldbody>
           <geom name="table" type="plane" size="2 2 0.1"/>
           <body mocap="true"><camera name="base" xyaxes="0 -1 0 0 0 1" fovy="{BASE_FIELD_DEG}"/></body>
-          <body mocap="true">{_place(PLACES[task.place]) if task.place else ""}</body>
-          {"".join(_ARM.format(arm=arm, **_BODIES[embodiment]) for arm in ARMS)}
-          {"".join(things)}
+          <body mocap="true">{place}</body>
+          {arms}
+          {things}
         </worldbody>
-        <actuator>{"".join(_ACTUATORS.format(arm=arm) for arm in ARMS)}</actuator>
+        <actuator>{actuators}</actuator>
         </mujoco>"""
     )
 
@@ -73,16 +81,24 @@ def apply_look(model: mujoco.MjModel, look: Look) -> None:
         model.camera(f"{arm}_wrist").pos[:] = WRIST_CAMERA_M + look.wrist_offset_m
 
 
-def _geom(shape: Shape, name: str) -> str:
-    x, y, z = shape.half
+def _geom_xml(shape: Shape, name: str) -> str:
+    x, y, z = shape.half_size
     size = {"box": f"{x} {y} {z}", "cylinder": f"{x} {z}", "sphere": f"{x}"}[shape.kind]
     return f'<geom name="{name}" type="{shape.kind}" size="{size}" mass="0.05" rgba="{shape.colour} 1"/>'
 
 
-def _place(shape: Shape) -> str:
-    side, rise = shape.half[0], shape.rim / 2
-    walls = [(sign * side, 0, 0.003, side) for sign in (1, -1)] + [(0, sign * side, side, 0.003) for sign in (1, -1)]
-    rim = (
-        f'<geom type="box" pos="{x} {y} {rise}" size="{a} {b} {rise}" rgba="0.5 0.35 0.65 1"/>' for x, y, a, b in walls
-    )
-    return _geom(shape, "place") + "".join(rim if shape.rim else ())
+def _place_xml(shape: Shape) -> str:
+    """Writes a place's geom, and four walls around it if it has a rim."""
+    xml = _geom_xml(shape, "place")
+    if not shape.rim:
+        return xml
+    side, thickness, z = shape.half_size[0], 0.003, shape.rim / 2
+    walls = [
+        (side, 0, thickness, side),
+        (-side, 0, thickness, side),
+        (0, side, side, thickness),
+        (0, -side, side, thickness),
+    ]
+    for x, y, half_x, half_y in walls:
+        xml += f'<geom type="box" pos="{x} {y} {z}" size="{half_x} {half_y} {z}" rgba="0.5 0.35 0.65 1"/>'
+    return xml

@@ -1,7 +1,7 @@
 """The Gymnasium environment: seeded layouts, contact physics, and success judged from the simulator's state."""
 
 import string
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import mujoco
@@ -13,35 +13,51 @@ from scipy.spatial.transform import Rotation
 from egolap.config.model import ARM_STATE, STATE_SIZE
 from egolap.data.episode import CAMERAS, Poses
 from egolap.sim import camera, looks, scene
-from egolap.sim.scene import FINGER_TRAVEL, FPS, SUBSTEPS
+from egolap.sim.scene import ARM_JOINTS, FINGER_TRAVEL, FPS, HEAD_BODY, HEAD_MOCAP, PLACE_MOCAP, SUBSTEPS
 from egolap.sim.tasks import COLOURS, PLACES, TASKS, THINGS
 
 IMAGE_SIZE, VIDEO_SIZE = 48, 160
 HOME = np.array([[0.3, 0.25, 0.17], [0.3, -0.25, 0.17]])
-BASE_CAMERA_M = np.array([0.02, 0, 0.62])
 LOW, HIGH = np.array([0.1, -0.45, 0.013]), np.array([0.65, 0.45, 0.4])  # where a tool can be sent
-FASTEST = np.array([0.6, 0.6, 0.6, 3.0])  # m/s and rad/s
-LIFTED = 0.08  # metres above the table, for a pick
-HELD_STEPS = 3  # for which success must last
-Vector = Float[np.ndarray, " 3"]
+MAX_SPEED = np.array([0.6, 0.6, 0.6, 3.0])  # m/s and rad/s
+BASE_CAMERA_M = np.array([0.02, 0, 0.62])
+BASE_CAMERA_RAD = np.array([0, 1.08, 0])  # roll, pitch and yaw
+SWAY_M, SWAY_RAD = 0.04, 0.12  # the amplitudes of a person's head
+LIFTED_M = 0.08  # above the table, for a pick
+SUCCESS_STEPS = 3  # for which success must last
+
+
+class Destination(NamedTuple):
+    """Where a thing's centre belongs, and how far to the side of that it may be."""
+
+    position: Float[np.ndarray, " 3"]
+    tolerance_m: float
 
 
 class Tabletop(gymnasium.Env):
-    """An action is the state to reach by the next step. A gripper that is sent below one half squeezes."""
+    """One task of the suite, for the `robot` or for a person's `hand`, in one look or in the `seen` ones.
+
+    An action is the state to reach by the next step. A gripper that is sent below one half squeezes.
+    """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": FPS}
 
     def __init__(
         self, task: str, embodiment: str = "robot", render_mode: str | None = None, look: str = looks.STANDARD
     ) -> None:
+        self.task = TASKS[task]
+        self.embodiment = embodiment
+        self.render_mode = render_mode
+        self.looking = True  # while it is false, observations repeat the last images
+        self.half_sizes = np.array([THINGS[name].half_size for name in self.task.things])
         self._look_names = looks.select(look)
         self._look_rng = np.random.default_rng()
-        self.task, self.embodiment, self.render_mode = TASKS[task], embodiment, render_mode
-        self.looking = True  # while it is false, observations repeat the last images
         self._model = scene.build(self.task, embodiment)
-        self._data, self._cameras = mujoco.MjData(self._model), CAMERAS if embodiment == "robot" else CAMERAS[:1]
-        self.halves = np.array([THINGS[name].half for name in self.task.things])
-        low, high = (np.tile([*end, *[sign] * 6, max(sign, 0)], 2) for end, sign in ((LOW, -1), (HIGH, 1)))
+        self._data = mujoco.MjData(self._model)
+        self._cameras = CAMERAS if embodiment == "robot" else CAMERAS[:1]
+
+        low = np.tile([*LOW, *[-1] * 6, 0], 2)  # each arm's position, 6-D rotation and opening
+        high = np.tile([*HIGH, *[1] * 6, 1], 2)
         self.action_space = spaces.Box(low.astype(np.float32), high.astype(np.float32))
         image = spaces.Box(0, 255, (IMAGE_SIZE, IMAGE_SIZE, 3), np.uint8)
         self.observation_space = spaces.Dict(
@@ -51,83 +67,140 @@ class Tabletop(gymnasium.Env):
         )
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        """Starts an episode. The seed decides its layout, its colours and, among several looks, its look."""
         super().reset(seed=seed)
+        mujoco.mj_resetData(self._model, self._data)
         self._choose_look(seed)
-        rng, data = self.np_random, self._data
-        mujoco.mj_resetData(self._model, data)
-        self.colours = rng.permutation(list(COLOURS))[: len(self.halves)].tolist()
-        self.instruction = self.task.words.format(*self.colours)
-        for index, (spot, half) in enumerate(zip(self._spots(), self.halves, strict=True)):
-            self._model.geom(f"thing{index}").rgba[:3], yaw = COLOURS[self.colours[index]], rng.uniform(-0.3, 0.3)
-            data.qpos[12 + 7 * index :][:7] = [*spot, half[2], np.cos(yaw / 2), 0, 0, np.sin(yaw / 2)]
-        rise = PLACES[self.task.place].half[2] if self.task.place else 0
-        data.mocap_pos[1] = [rng.uniform(0.3, 0.44), rng.uniform(-0.03, 0.03), rise]
-        data.qpos[:12] = np.hstack(
-            [HOME + rng.uniform(-0.03, 0.03, (2, 3)), [[0, FINGER_TRAVEL, FINGER_TRAVEL]] * 2]
-        ).ravel()
-        self._sway = rng.uniform([[0.1], [0.0]], [[0.4], [2 * np.pi]], (2, 6))  # of a head: hertz and phases
-        self._steps, self._held, self._stages = 0, 0, np.zeros(len(self.task.goals))
-        self._pose_head()
-        self.sides = [int(position[1] < 0) for position in self.things[:, :3]]  # the arm that is nearer to each
+        self._draw_layout()
+        self._steps = 0
+        self._steps_at_goal = 0
+        self._best_stages = np.zeros(len(self.task.goals))
         self._views: dict[str, camera.View] = {}
+        self._pose_head()
+        self._update_kinematics()
+        self.instruction = self.task.instruction.format(*self.colours)
+        self.nearer_arms = [int(y < 0) for y in self.things[:, 1]]  # for each thing: 0 is left, and 1 right
         return self.observe(), {"success": False, "progress": 0.0}
 
     def step(self, action: Float[np.ndarray, " 20"]) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        targets = np.asarray(action, float).reshape(2, ARM_STATE)
-        goals = np.column_stack([targets[:, :3].clip(LOW, HIGH), np.arctan2(targets[:, 4], targets[:, 3])])
-        fingers = FINGER_TRAVEL * np.where(targets[:, 9:] < 0.5, 0, targets[:, 9:].clip(0, 1))
-        speeds = ((goals - self.arms[:, :4]) * FPS).clip(-FASTEST, FASTEST)
-        self._data.ctrl[:] = np.hstack([speeds, fingers, fingers]).ravel()
+        """Moves both arms towards `action` for one step. The reward is 1 on success, which ends the episode."""
+        self._data.ctrl[:] = self._controls(action)
         mujoco.mj_step(self._model, self._data, SUBSTEPS)
         self._steps += 1
-        self._pose_head()
+        if self.embodiment == "hand":
+            self._pose_head()
+        self._update_kinematics()
+
         stages = [self.stage(index) for index in range(len(self.task.goals))]
-        self._stages, self._held = np.maximum(self._stages, stages), (self._held + 1) * (min(stages) == 1)
-        success = bool(self._held >= HELD_STEPS)
-        info = {"success": success, "progress": 1.0 if success else float(self._stages.clip(0, 0.9).mean())}
-        return self.observe(), float(success), success, not success and self._steps >= self.task.steps, info
+        self._best_stages = np.maximum(self._best_stages, stages)
+        self._steps_at_goal = self._steps_at_goal + 1 if min(stages) == 1 else 0
+        success = self._steps_at_goal >= SUCCESS_STEPS
+        truncated = not success and self._steps >= self.task.max_steps
+        progress = 1.0 if success else float(self._best_stages.clip(0, 0.9).mean())
+        return self.observe(), float(success), success, truncated, {"success": success, "progress": progress}
 
     def render(self) -> Any:
-        return camera.render(self._model, self._data, "base", VIDEO_SIZE, self.look).image if self.render_mode else None
+        """Renders the base camera at the size of a video's frame."""
+        if not self.render_mode:
+            return None
+        return camera.render(self._model, self._data, "base", VIDEO_SIZE, self.look).image
+
+    def observe(self) -> dict[str, Any]:
+        """Builds the present observation. It renders new images only while `looking`."""
+        if self.looking or not self._views:
+            for name in self._cameras:
+                self._views[name] = camera.render(self._model, self._data, name, IMAGE_SIZE, self.look)
+        images = {name: view.image for name, view in self._views.items()}
+        return {"images": images, "state": as_state(self.arms), "instruction": self.instruction}
+
+    def boxes(self) -> list[tuple[str, Float[np.ndarray, "2 2"]]]:
+        """Lists a label and a bounding box for each thing, and the place, that the last base image shows."""
+        labels = {f"thing{index}": f"{self.colours[index]} {thing}" for index, thing in enumerate(self.task.things)}
+        if self.task.place:
+            labels["place"] = self.task.place
+        boxes = []
+        for geom, label in labels.items():
+            mask = self._views["base"].geoms == self._model.geom(geom).id
+            if mask.any():
+                boxes.append((label, camera.bounding_box(mask)))
+        return boxes
 
     @property
     def arms(self) -> Float[np.ndarray, "2 5"]:
-        """Position, yaw and opening. Fingers around any of the things are under half open."""
-        joints = self._data.qpos[:12].reshape(2, 6)
-        return np.column_stack([joints[:, :4], (joints[:, 4:].sum(1) / (2 * FINGER_TRAVEL)).clip(0, 1)])
+        """Each arm's position, yaw and opening. Fingers around any of the things are under half open."""
+        joints = self._arm_joints
+        opening = joints[:, 4:].sum(1) / (2 * FINGER_TRAVEL)
+        return np.column_stack([joints[:, :4], opening.clip(0, 1)])
 
     @property
     def things(self) -> Float[np.ndarray, "N 4"]:
-        """Position and yaw."""
-        *position, w, x, y, z = self._data.qpos[12:].reshape(-1, 7).T
-        return np.column_stack([*position, np.arctan2(2 * (w * z + x * y), 1 - 2 * (y * y + z * z))])
+        """Each thing's position and yaw."""
+        joints = self._thing_joints
+        w, x, y, z = joints[:, 3:].T
+        yaw = np.arctan2(2 * (w * z + x * y), 1 - 2 * (y * y + z * z))
+        return np.column_stack([joints[:, :3], yaw])
 
     @property
     def head(self) -> Poses:
-        return Poses(self._data.mocap_pos[0].copy(), self._data.xmat[1].reshape(3, 3).copy())
+        """The base camera's pose."""
+        return Poses(self._data.mocap_pos[HEAD_MOCAP].copy(), self._data.xmat[HEAD_BODY].reshape(3, 3).copy())
 
     def holds(self, arm: int, index: int) -> bool:
+        """Tells whether an arm's fingers have closed on thing `index`."""
         tool = self.arms[arm]
         return bool(0.2 < tool[4] < 0.55 and np.linalg.norm(tool[:3] - self.things[index, :3]) < 0.045)
 
-    def rest(self, index: int) -> tuple[Vector, float] | None:
-        """Where a thing's centre belongs, and how far to the side it may be."""
-        goal, rise = self.task.goals[index], np.array([0, 0, self.halves[index, 2]])
-        if isinstance(goal, int):
-            return self.things[goal, :3] + rise + [0, 0, self.halves[goal, 2]], 0.025
+    def destination(self, index: int) -> Destination | None:
+        """Finds where thing `index` must come to rest. One that is only to be lifted has no destination."""
+        goal = self.task.goals[index]
         if goal is None:
             return None
-        return self._data.mocap_pos[1] + rise + [0, 0, PLACES[goal].half[2]], PLACES[goal].half[0] - 0.005
+        if isinstance(goal, int):
+            support, support_half_height = self.things[goal, :3], self.half_sizes[goal, 2]
+            tolerance_m = 0.025
+        else:
+            support, support_half_height = self._data.mocap_pos[PLACE_MOCAP], PLACES[goal].half_size[2]
+            tolerance_m = PLACES[goal].half_size[0] - 0.005
+        height = support[2] + self.half_sizes[index, 2] + support_half_height
+        return Destination(np.array([support[0], support[1], height]), tolerance_m)
 
     def stage(self, index: int) -> float:
-        """A third each for reaching a thing, for carrying it, and for having it where it belongs."""
-        thing, held, rest = self.things[index, :3], self.holds(0, index) or self.holds(1, index), self.rest(index)
-        height = thing[2] - self.halves[index, 2]
-        if rest is None and held and height > LIFTED:
+        """Scores thing `index`: 1/3 when a gripper is at it, 2/3 when it is carried, and 1 when it is at its goal."""
+        position = self.things[index, :3]
+        height = position[2] - self.half_sizes[index, 2]
+        held = self.holds(0, index) or self.holds(1, index)
+        destination = self.destination(index)
+        if destination is None:
+            at_goal = held and height > LIFTED_M
+        else:
+            error = np.abs(position - destination.position)
+            at_goal = not held and error[:2].max() < destination.tolerance_m and error[2] < 0.01
+        if at_goal:
             return 1
-        if rest and not held and np.abs(thing - rest[0])[:2].max() < rest[1] and abs(thing - rest[0])[2] < 0.01:
-            return 1
-        return 2 / 3 if held and height > 0.02 else (np.linalg.norm(self.arms[:, :3] - thing, axis=1).min() < 0.05) / 3
+        if held and height > 0.02:
+            return 2 / 3
+        distance = np.linalg.norm(self.arms[:, :3] - position, axis=1).min()
+        return 1 / 3 if distance < 0.05 else 0
+
+    @property
+    def _arm_joints(self) -> Float[np.ndarray, "2 6"]:
+        """A writable view of each arm's x, y, z, yaw and two fingers."""
+        return self._data.qpos[: 2 * ARM_JOINTS].reshape(2, ARM_JOINTS)
+
+    @property
+    def _thing_joints(self) -> Float[np.ndarray, "N 7"]:
+        """A writable view of each thing's position and quaternion."""
+        return self._data.qpos[2 * ARM_JOINTS :].reshape(-1, 7)
+
+    def _controls(self, action: Float[np.ndarray, " 20"]) -> Float[np.ndarray, " 12"]:
+        """Turns an action into each arm's four joint speeds and two finger positions."""
+        targets = np.asarray(action, float).reshape(2, ARM_STATE)
+        yaws = np.arctan2(targets[:, 4], targets[:, 3])
+        poses = np.column_stack([targets[:, :3].clip(LOW, HIGH), yaws])
+        speeds = ((poses - self.arms[:, :4]) * FPS).clip(-MAX_SPEED, MAX_SPEED)
+        openings = targets[:, 9:]
+        fingers = FINGER_TRAVEL * np.where(openings < 0.5, 0, openings.clip(0, 1))
+        return np.hstack([speeds, fingers, fingers]).ravel()
 
     def _choose_look(self, seed: int | None) -> None:
         """Draws the episode's look, from a random stream of its own so that the layout is the same in every look."""
@@ -137,44 +210,50 @@ class Tabletop(gymnasium.Env):
         self.look = looks.LOOKS[name]
         scene.apply_look(self._model, self.look)
 
-    def _spots(self) -> list[tuple[float, float]]:
-        """The first two things are on opposite sides if each has a goal. Things on one side are a gripper apart."""
-        rng, count = self.np_random, len(self.halves)
+    def _draw_layout(self) -> None:
+        """Paints and places the things, and then places the place and the arms."""
+        rng = self.np_random
+        self.colours = rng.permutation(list(COLOURS))[: len(self.task.things)].tolist()
+        for index, (x, y) in enumerate(self._draw_spots()):
+            yaw = rng.uniform(-0.3, 0.3)
+            self._thing_joints[index] = [x, y, self.half_sizes[index, 2], np.cos(yaw / 2), 0, 0, np.sin(yaw / 2)]
+            self._model.geom(f"thing{index}").rgba[:3] = COLOURS[self.colours[index]]
+        place_height = PLACES[self.task.place].half_size[2] if self.task.place else 0
+        self._data.mocap_pos[PLACE_MOCAP] = [rng.uniform(0.3, 0.44), rng.uniform(-0.03, 0.03), place_height]
+        self._arm_joints[:, :3] = HOME + rng.uniform(-0.03, 0.03, (2, 3))
+        self._arm_joints[:, 4:] = FINGER_TRAVEL
+        self._sway_hz = rng.uniform(0.1, 0.4, 6)
+        self._sway_phase = rng.uniform(0, 2 * np.pi, 6)
+
+    def _draw_spots(self) -> list[tuple[float, float]]:
+        """Draws each thing's x and y. Two things that both have a goal are on opposite sides of the table."""
+        rng = self.np_random
+        count = len(self.task.things)
         if count > len(self.task.goals):
-            cells = [(0.29 + 0.14 * (cell // 2) + rng.uniform(-0.02, 0.02), cell % 2) for cell in rng.permutation(4)]
+            # With distractors, each takes a cell of a 2 × 2 grid, so that a gripper fits between them.
+            cells = [divmod(cell, 2) for cell in rng.permutation(4)]
+            slots = [(0.29 + 0.14 * row + rng.uniform(-0.02, 0.02), side) for row, side in cells]
         else:
-            cells = [(rng.uniform(0.28, 0.45), side) for side in rng.permutation(2)]
-        return [(x, (1 - 2 * side) * rng.uniform(0.17, 0.28)) for x, side in cells[:count]]
+            slots = [(rng.uniform(0.28, 0.45), side) for side in rng.permutation(2)]
+        return [(x, (-1 if side else 1) * rng.uniform(0.17, 0.28)) for x, side in slots[:count]]
 
     def _pose_head(self) -> None:
-        """The robot's base camera is fixed. A person's sways."""
-        sway = np.sin(2 * np.pi * self._sway[0] * self._steps / FPS + self._sway[1]) * (self.embodiment == "hand")
-        self._data.mocap_pos[0] = BASE_CAMERA_M + self.look.base_offset_m + 0.04 * sway[:3]
-        if self._steps == 0 or sway.any():
-            self._data.mocap_quat[0] = Rotation.from_euler("xyz", [0, 1.08, 0] + 0.12 * sway[3:]).as_quat(
-                scalar_first=True
-            )
+        """Puts the base camera on its mount. The robot's is fixed there, and a person's sways about it."""
+        sway = np.zeros(6)
+        if self.embodiment == "hand":
+            sway = np.sin(2 * np.pi * self._sway_hz * self._steps / FPS + self._sway_phase)
+        rotation = Rotation.from_euler("xyz", BASE_CAMERA_RAD + SWAY_RAD * sway[3:])
+        self._data.mocap_pos[HEAD_MOCAP] = BASE_CAMERA_M + self.look.base_offset_m + SWAY_M * sway[:3]
+        self._data.mocap_quat[HEAD_MOCAP] = rotation.as_quat(scalar_first=True)
+
+    def _update_kinematics(self) -> None:
+        """Brings geoms and cameras up to date with the joints, which `mj_step` leaves one substep ahead."""
         mujoco.mj_kinematics(self._model, self._data)
         mujoco.mj_camlight(self._model, self._data)
 
-    def observe(self) -> dict[str, Any]:
-        if self.looking or not self._views:
-            self._views = {
-                name: camera.render(self._model, self._data, name, IMAGE_SIZE, self.look) for name in self._cameras
-            }
-        images = {name: view.image for name, view in self._views.items()}
-        return {"images": images, "state": as_state(self.arms), "instruction": self.instruction}
-
-    def boxes(self) -> list[tuple[str, Float[np.ndarray, "2 2"]]]:
-        """What the last base image shows of each thing, and of the place."""
-        things = enumerate(zip(self.colours, self.task.things, strict=True))
-        names = {f"thing{index}": " ".join(words) for index, words in things}
-        names |= {"place": self.task.place} if self.task.place else {}
-        shown = ((name, self._views["base"].geoms == self._model.geom(geom).id) for geom, name in names.items())
-        return [(name, camera.box(pixels)) for name, pixels in shown if pixels.any()]
-
 
 def as_state(arms: Float[np.ndarray, "2 5"]) -> Float[np.ndarray, " 20"]:
+    """Converts each arm's position, yaw and opening to the policy's state, whose rotations are 6-D."""
     cos, sin, zero = np.cos(arms[:, 3]), np.sin(arms[:, 3]), np.zeros(2)
     return np.column_stack([arms[:, :3], cos, sin, zero, -sin, cos, zero, arms[:, 4]]).ravel().astype(np.float32)
 

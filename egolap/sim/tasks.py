@@ -7,8 +7,10 @@ from egolap.sim import looks
 
 
 class Shape(NamedTuple):
-    kind: str  # MuJoCo's
-    half: tuple[float, float, float]  # half its extent, in metres
+    """The geometry of a thing, which the arms move, or of a place, on which things are put."""
+
+    kind: str  # MuJoCo's geom type
+    half_size: tuple[float, float, float]  # in metres
     colour: str = "1 1 1"  # of a place; things are painted at each reset
     rim: float = 0.0  # the height of a wall around it
 
@@ -30,36 +32,40 @@ COLOURS = {"red": (0.9, 0.1, 0.1), "green": (0.1, 0.8, 0.2), "blue": (0.15, 0.3,
 
 
 class Task(NamedTuple):
+    """What is on the table, the instruction, and a goal for each thing that is not a distractor."""
+
     family: str
-    words: str  # `{0}` is the first thing's colour, and `{1}` the second's
+    instruction: str  # `{0}` is the first thing's colour, and `{1}` the second's
     things: tuple[str, ...]
     goals: tuple[str | int | None, ...]  # for the first things, in turn: a place, an earlier thing, or None to lift it
 
     @property
     def place(self) -> str | None:
+        """The task's place, if it has one."""
         return next((goal for goal in self.goals if isinstance(goal, str)), None)
 
     @property
-    def steps(self) -> int:
+    def max_steps(self) -> int:
         """The time limit: about three times what the demonstrator takes."""
         return sum(70 if goal is None else 110 for goal in self.goals)
 
 
-PICKS = ("block", "can", "ball")
-PLACINGS = (
-    "block on plate", "can on plate", "block in tray", "can in tray", "ball in tray", "block on stand", "sponge on mat",
-)  # fmt: skip
 TASKS = {
-    **{f"pick-{thing}": Task("pick", f"pick up the {{0}} {thing}", (thing,), (None,)) for thing in PICKS},
-    **{
-        f"{thing}-{word}-{place}": Task("place", f"put the {{0}} {thing} {word} the {place}", (thing,), (place,))
-        for thing, word, place in map(str.split, PLACINGS)
-    },
+    "pick-block": Task("pick", "pick up the {0} block", ("block",), (None,)),
+    "pick-can": Task("pick", "pick up the {0} can", ("can",), (None,)),
+    "pick-ball": Task("pick", "pick up the {0} ball", ("ball",), (None,)),
+    "block-on-plate": Task("place", "put the {0} block on the plate", ("block",), ("plate",)),
+    "can-on-plate": Task("place", "put the {0} can on the plate", ("can",), ("plate",)),
+    "block-in-tray": Task("place", "put the {0} block in the tray", ("block",), ("tray",)),
+    "can-in-tray": Task("place", "put the {0} can in the tray", ("can",), ("tray",)),
+    "ball-in-tray": Task("place", "put the {0} ball in the tray", ("ball",), ("tray",)),
+    "block-on-stand": Task("place", "put the {0} block on the stand", ("block",), ("stand",)),
+    "sponge-on-mat": Task("place", "put the {0} sponge on the mat", ("sponge",), ("mat",)),
     "both-in-tray": Task("place", "put the block and the ball in the tray", ("block", "ball"), ("tray", "tray")),
     "pick-by-colour": Task("colour", "pick up the {0} block", ("block",) * 3, (None,)),
     "place-by-colour": Task("colour", "put the {0} block on the plate", ("block",) * 3, ("plate",)),
     "stack-towels": Task("stack", "lay the {0} towel on the mat and the {1} one on top", ("towel",) * 2, ("mat", 0)),
-}  # fmt: skip
+}
 
 
 def select(names: list[str]) -> list[str]:
