@@ -103,6 +103,7 @@ def test_the_gymnasium_api_and_what_the_cameras_see():
     twin = Tabletop("pick-by-colour")  # in which the demonstrator is after the second block
     twin.reset(seed=5)
     twin._data.qpos[12:26], twin.nearer_arms = np.roll(twin._data.qpos[12:26], 7), twin.nearer_arms[1:]
+    twin._update_kinematics()
     for _ in range(40):
         twin.step(action := demonstrator.act(twin)[0])
         *_, info = env.step(action)

@@ -35,15 +35,15 @@ def render(model: mujoco.MjModel, data: mujoco.MjData, name: str, size: int, loo
     facing = np.maximum(normals.reshape(-1, 3) @ np.array(look.light_direction), 0)
     brightness = look.light_strength * (AMBIENT + DIFFUSE * facing)
     brightness[geoms < 0] = 0
-    colours = model.geom_rgba[geoms, :3]
+    colours = model.geom_rgba[:, :3].astype(float).take(geoms, axis=0)  # several times quicker than indexing
     image = (colours * brightness[:, None]).astype(np.uint8)
     return View(image.reshape(size, size, 3), geoms.reshape(size, size))
 
 
 def bounding_box(mask: Bool[np.ndarray, "S S"]) -> Float[np.ndarray, "2 2"]:
     """Finds the top-left and bottom-right corners (y, x) around a mask's pixels, as fractions of the image."""
-    pixels = np.argwhere(mask)
-    return np.stack([pixels.min(0), pixels.max(0) + 1]) / len(mask)
+    rows, columns = mask.nonzero()
+    return np.array([[rows.min(), columns.min()], [rows.max() + 1, columns.max() + 1]]) / len(mask)
 
 
 @functools.cache

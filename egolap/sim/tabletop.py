@@ -41,6 +41,9 @@ class Tabletop(gymnasium.Env):
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": FPS}
+    # Read from the simulator once a step. Fingers around any of the things are under half open.
+    arms: Float[np.ndarray, "2 5"]  # position, yaw and opening
+    things: Float[np.ndarray, "N 4"]  # position and yaw
 
     def __init__(
         self, task: str, embodiment: str = "robot", render_mode: str | None = None, look: str = looks.STANDARD
@@ -124,21 +127,6 @@ class Tabletop(gymnasium.Env):
             if mask.any():
                 boxes.append((label, camera.bounding_box(mask)))
         return boxes
-
-    @property
-    def arms(self) -> Float[np.ndarray, "2 5"]:
-        """Each arm's position, yaw and opening. Fingers around any of the things are under half open."""
-        joints = self._arm_joints
-        opening = joints[:, 4:].sum(1) / (2 * FINGER_TRAVEL)
-        return np.column_stack([joints[:, :4], opening.clip(0, 1)])
-
-    @property
-    def things(self) -> Float[np.ndarray, "N 4"]:
-        """Each thing's position and yaw."""
-        joints = self._thing_joints
-        w, x, y, z = joints[:, 3:].T
-        yaw = np.arctan2(2 * (w * z + x * y), 1 - 2 * (y * y + z * z))
-        return np.column_stack([joints[:, :3], yaw])
 
     @property
     def head(self) -> Poses:
@@ -247,15 +235,26 @@ class Tabletop(gymnasium.Env):
         self._data.mocap_quat[HEAD_MOCAP] = rotation.as_quat(scalar_first=True)
 
     def _update_kinematics(self) -> None:
-        """Brings geoms and cameras up to date with the joints, which `mj_step` leaves one substep ahead."""
+        """Brings geoms, cameras, `arms` and `things` up to date with the joints."""
         mujoco.mj_kinematics(self._model, self._data)
         mujoco.mj_camlight(self._model, self._data)
+
+        arm_joints = self._arm_joints
+        opening = arm_joints[:, 4:].sum(1) / (2 * FINGER_TRAVEL)
+        self.arms = np.column_stack([arm_joints[:, :4], opening.clip(0, 1)])
+        thing_joints = self._thing_joints
+        w, x, y, z = thing_joints[:, 3:].T
+        yaw = np.arctan2(2 * (w * z + x * y), 1 - 2 * (y * y + z * z))
+        self.things = np.column_stack([thing_joints[:, :3], yaw])
 
 
 def as_state(arms: Float[np.ndarray, "2 5"]) -> Float[np.ndarray, " 20"]:
     """Converts each arm's position, yaw and opening to the policy's state, whose rotations are 6-D."""
-    cos, sin, zero = np.cos(arms[:, 3]), np.sin(arms[:, 3]), np.zeros(2)
-    return np.column_stack([arms[:, :3], cos, sin, zero, -sin, cos, zero, arms[:, 4]]).ravel().astype(np.float32)
+    state = []
+    for x, y, z, yaw, opening in arms.tolist():
+        cos, sin = np.cos(yaw), np.sin(yaw)
+        state += [x, y, z, cos, sin, 0, -sin, cos, 0, opening]
+    return np.array(state, np.float32)
 
 
 for _name in TASKS:
