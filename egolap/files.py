@@ -1,4 +1,4 @@
-"""Reading what people typed, and writing so that a crash leaves the old file or the new one."""
+"""Local and `gs://` paths, and writing so that a crash leaves either the old file or the new one."""
 
 import contextlib
 import fnmatch
@@ -17,7 +17,7 @@ PARTIAL = ".partial"
 
 
 def path(location: PathLike) -> epath.Path:
-    """An absolute local path, or a `gs://` one."""
+    """Converts a location to an absolute local path, or a `gs://` one."""
     if is_local(location):
         return epath.Path(Path(location).expanduser().absolute())
     import fsspec.config  # slow to import, and local paths do not need it
@@ -28,23 +28,24 @@ def path(location: PathLike) -> epath.Path:
 
 
 def is_local(location: PathLike) -> bool:
+    """Returns whether a location is a file system path, and not a URL."""
     return "://" not in os.fspath(location)
 
 
 def is_inside(location: PathLike, folder: PathLike) -> bool:
-    """Whether `location` is `folder` or lies in it, whatever links lead to either."""
+    """Returns whether `location` is `folder` or lies in it, whatever links lead to either."""
     inner, outer = (Path(each).resolve() if is_local(each) else Path(each) for each in (location, folder))
     return inner.is_relative_to(outer)
 
 
 def children(folder: epath.Path, pattern: str) -> list[epath.Path]:
-    """The entries whose names match, in order. etils' `glob` would take the folder's own name for a pattern too."""
+    """Lists the entries whose names match, sorted. etils' `glob` would take the folder's name for a pattern too."""
     entries = folder.iterdir() if folder.is_dir() else ()
     return sorted(entry for entry in entries if fnmatch.fnmatchcase(entry.name, pattern))
 
 
 def is_writable(location: PathLike) -> bool:
-    """Whether a file or folder could be made there."""
+    """Returns whether a file or folder could be made at `location`. A bucket is assumed to be writable."""
     if not is_local(location):
         return True
     nearest = next(each for each in Path(location).absolute().parents if each.exists())
@@ -52,12 +53,14 @@ def is_writable(location: PathLike) -> bool:
 
 
 def local(location: PathLike) -> Path:
+    """Resolves a location to a local path, and refuses a URL."""
     if not is_local(location):
         raise UserError(f"{location} must be on a local or mounted file system; copy the result afterwards")
     return Path(location).expanduser().resolve()
 
 
 def write_atomic(file: epath.Path, content: bytes) -> None:
+    """Writes a file so that a reader, even after a crash, sees all of the old content or all of the new."""
     if not is_local(file):
         file.write_bytes(content)  # an object appears whole or not at all
         return
@@ -69,14 +72,14 @@ def write_atomic(file: epath.Path, content: bytes) -> None:
 
 
 def check_free(out: Path) -> None:
-    """Refuse an output folder that holds anything but our own unfinished work."""
+    """Refuses an output folder that holds anything but our own unfinished work."""
     if out.exists() and (not out.is_dir() or any(entry.name != PARTIAL for entry in out.iterdir())):
         raise UserError(f"{out} already exists; choose another --out, or remove it")
 
 
 @contextlib.contextmanager
 def new_folder(out: PathLike) -> Iterator[Path]:
-    """A folder whose content moves to `out` only once it is complete. A failure leaves nothing behind."""
+    """Yields a folder whose content moves to `out` only once it is complete. A failure leaves nothing behind."""
     out = local(out)
     with work_folder(out) as work:
         folder = work / "new"
@@ -92,7 +95,7 @@ def new_folder(out: PathLike) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def work_folder(out: Path) -> Iterator[Path]:
-    """Where `out` is made. It outlasts a failure, so that the work can resume."""
+    """Yields a locked scratch folder in which to make `out`. It outlasts a failure, so that the work can resume."""
     check_free(out)
     # An empty folder that exists may be a mount point or someone's working folder, so it is filled, not replaced.
     work = out / PARTIAL if out.exists() else out.with_name(f".{out.name}{PARTIAL}")
@@ -106,7 +109,7 @@ def work_folder(out: Path) -> Iterator[Path]:
 
 
 def publish(folder: Path, out: Path) -> None:
-    """Move finished work from within `work_folder(out)` to `out`."""
+    """Moves finished work from within `work_folder(out)` to `out`."""
     if not out.exists():
         folder.rename(out)
         return
@@ -116,7 +119,7 @@ def publish(folder: Path, out: Path) -> None:
 
 
 def flush(*locations: PathLike) -> None:
-    """Make files or folders survive a power cut."""
+    """Syncs local files or folders to disk, so that they survive a power cut."""
     for location in filter(is_local, locations):
         descriptor = os.open(location, os.O_RDONLY)
         try:

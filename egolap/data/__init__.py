@@ -1,1 +1,1 @@
-"""From recordings to a training set on disk, and from that set to batches."""
+"""From recordings to a dataset on disk, and from that dataset to batches."""

@@ -19,11 +19,11 @@ from egolap.errors import UserError
 
 Robots = Mapping[str, Embodiment]
 
-# A window is out of range if it passes a range by half the span, and by at least this much. For one arm.
+# A sample is out of range if it passes a range by half the span, and by at least this much. For one arm.
 STATE_MARGIN = np.array([0.05] * 3 + [0.35] * 6 + [np.inf])
 ACTION_MARGIN = np.array([0.02] * 3 + [np.radians(10)] * 3 + [np.inf])
-MOST_OUT_OF_RANGE = 0.5  # the share of a dataset's windows
-# Fine-tuning keeps statistics that hold the dataset's percentiles within this share of their span,
+MOST_OUT_OF_RANGE = 0.5  # the fraction of a dataset's samples
+# Fine-tuning keeps statistics that hold the dataset's percentiles within this fraction of their span,
 # and its largest motion within so many spans.
 KEPT_SLACK = 0.1
 KEPT_SPANS = 4.0
@@ -34,11 +34,11 @@ TOLERANCE = 0.1  # of a rotation's columns, and of a gripper's ends
 
 
 def adapt(robots: Robots, data: Mixture) -> dict[str, Embodiment]:
-    """The robots that a checkpoint knows once it has been pre-trained on `data`."""
+    """Returns the robots that a checkpoint knows once it has been pre-trained on `data`."""
     by_category: dict[str, list[Dataset]] = {}
     for dataset in data.sets.values():
         by_category.setdefault(dataset.info.category, []).append(dataset)
-    statistics = {category: _adapted_statistics(robots, peers) for category, peers in by_category.items()}
+    statistics = {category: _adapted_statistics(robots, datasets) for category, datasets in by_category.items()}
 
     adapted = dict(robots)
     for name, dataset in data.sets.items():
@@ -49,13 +49,16 @@ def adapt(robots: Robots, data: Mixture) -> dict[str, Embodiment]:
 
 
 def as_trained(robots: Robots, data: Mixture) -> dict[str, Embodiment]:
-    """The robots of a checkpoint whose run is on `data`. A fork of format 1 may name its parent's frame, wrongly."""
+    """Returns a checkpoint's robots, corrected by the data that its run trains on.
+
+    A fork in checkpoint format 1 may wrongly name its parent's frame.
+    """
     used = robots_for_datasets(robots, data, trained_on=True)
     return dict(robots) | {_key(data, name): robot for name, robot in used.items()}
 
 
 def robots_for_datasets(robots: Robots, data: Mixture, trained_on: bool = False) -> dict[str, Embodiment]:
-    """The checkpoint's robot for each of the mixture's datasets, by the dataset's name.
+    """Returns the checkpoint's robot for each of the mixture's datasets, by the dataset's name.
 
     `trained_on` says that the checkpoint comes from a run on this very data, which then fits by definition.
     """
@@ -63,7 +66,7 @@ def robots_for_datasets(robots: Robots, data: Mixture, trained_on: bool = False)
 
 
 def check_unseen(trained_episodes: Collection[str], data: Mixture) -> None:
-    """Refuse data whose held-out episodes the checkpoint was trained on, as when a recording is split again."""
+    """Refuses data whose held-out episodes the checkpoint was trained on, as when a recording is split again."""
     for dataset in data.sets.values():
         for episode, fingerprint in dataset.heldout.fingerprints().items():
             if fingerprint in trained_episodes:
@@ -74,7 +77,7 @@ def check_unseen(trained_episodes: Collection[str], data: Mixture) -> None:
 
 
 def named(robots: Robots, name: str | None) -> Robots:
-    """Only the robot of that name, if one is given."""
+    """Returns only the robot called `name`, or all of them if no name is given."""
     if name and name not in robots:
         raise UserError(f"no embodiment {name!r:.80} is known; choose from {', '.join(robots)}")
     return {name: robots[name]} if name else robots
@@ -83,7 +86,10 @@ def named(robots: Robots, name: str | None) -> Robots:
 def robot_for_request(
     robots: Robots, state: Float[np.ndarray, " state"], cameras: Collection[str], name: str | None = None
 ) -> Embodiment:
-    """The robot that a live request comes from. `name` chooses, where several have its state size and cameras."""
+    """Identifies the robot that a live request comes from, and checks its state.
+
+    `name` chooses, where several robots have the request's state size and cameras.
+    """
     robots = named(robots, name)
     sized = {key: robot for key, robot in robots.items() if state.shape == (robot.state_size,)}
     if not sized or not np.isfinite(state).all():
@@ -105,12 +111,12 @@ def robot_for_request(
 
 
 def _key(data: Mixture, name: str) -> str:
-    """A single dataset's robot is named by its category, and a mixture's by their datasets."""
+    """Names a robot: by its category if it is a single dataset's, and by its dataset in a mixture."""
     return name if len(data.sets) > 1 else data.sets[name].info.category
 
 
 def _of_category(robots: Robots, category: str) -> list[Embodiment]:
-    """The latest first. An imported robot's category is its name."""
+    """Returns a category's robots, the latest first. An imported robot's category is its name."""
     return [robot for name, robot in reversed(list(robots.items())) if (robot.category or name) == category]
 
 
@@ -119,21 +125,23 @@ def _robot_for_dataset(robots: Robots, dataset: Dataset, trained_on: bool) -> Em
     for robot in candidates:
         if dataset.digest in robot.datasets:
             return robot
-    misfits = [_misfit(robot, dataset) for robot in candidates]
-    if None in misfits:
-        return candidates[misfits.index(None)]
+    mismatches = [_mismatch(robot, dataset) for robot in candidates]
+    if None in mismatches:
+        return candidates[mismatches.index(None)]
     if candidates and trained_on:
         return candidates[0].model_copy(update={"frame": dataset.info.frame, "cameras": dataset.info.cameras})
 
     known = dict.fromkeys(robot.category or name for name, robot in robots.items())
-    reason = misfits[0] if misfits else f"it is {dataset.info.category}, and the checkpoint knows {', '.join(known)}"
+    reason = (
+        mismatches[0] if mismatches else f"it is {dataset.info.category}, and the checkpoint knows {', '.join(known)}"
+    )
     raise UserError(
         f"the checkpoint does not fit {dataset.folder}: {reason}; run `egolap pretrain --init` on this set first"
     )
 
 
-def _misfit(robot: Embodiment, dataset: Dataset) -> str | None:
-    """Why a model that knows `robot` cannot be used on `dataset` as it is, if it cannot."""
+def _mismatch(robot: Embodiment, dataset: Dataset) -> str | None:
+    """Says why a model that knows `robot` cannot be used on `dataset` as it is, or returns None if it can."""
     info = dataset.info
     if (len(info.statistics.state.low), len(info.statistics.actions.low)) != (robot.state_size, robot.action_size):
         return "it has other arms"
@@ -156,36 +164,38 @@ def _misfit(robot: Embodiment, dataset: Dataset) -> str | None:
 
 
 def _far_outside(limits: Range, values: np.ndarray, arm_margin: np.ndarray) -> np.ndarray:
+    """Marks the values that pass `limits` by both half the span and `arm_margin`."""
     least = np.tile(arm_margin, len(limits.low) // len(arm_margin))
     return limits.excludes(values, np.maximum(limits.span / 2, least))
 
 
 def _adapted_statistics(robots: Robots, datasets: Sequence[Dataset]) -> Statistics:
-    """One category's statistics: kept if they suit the datasets, widened for the same robot, and new for another."""
+    """Returns a category's statistics: kept if they suit, widened for the same robot, and new for another."""
     first = datasets[0].info
     for dataset in datasets:
         if len(dataset.info.statistics.state.low) != len(first.statistics.state.low):
             raise UserError(f"{dataset.folder} has other arms than the rest of '{first.category}'; change its category")
     measured = embodiments.measure_statistics(datasets)
     for robot in _of_category(robots, first.category):
-        if any(_misfit(robot, dataset) is None for dataset in datasets):
+        if any(_mismatch(robot, dataset) is None for dataset in datasets):
             suits = all(_suits(robot.statistics, dataset) for dataset in datasets)
             return robot.statistics if suits else Statistics.envelope([robot.statistics, measured])
     return measured
 
 
 def _suits(statistics: Statistics, dataset: Dataset) -> bool:
+    """Returns whether `statistics` cover the dataset's percentiles and its largest motions closely enough."""
     own = dataset.info.statistics
     for kept, needed in ((statistics.state, own.state), (statistics.actions, own.actions)):
-        if kept.excludes(np.array([needed.low, needed.high]), KEPT_SLACK * kept.span + 1e-6).any():
+        percentiles = np.array([needed.low, needed.high])
+        if kept.excludes(percentiles, KEPT_SLACK * kept.span + 1e-6).any():
             return False
-    return not statistics.actions.excludes(
-        dataset.motion_sample.actions, KEPT_SPANS * statistics.actions.span + 1e-6
-    ).any()
+    margin = KEPT_SPANS * statistics.actions.span + 1e-6
+    return not statistics.actions.excludes(dataset.motion_sample.actions, margin).any()
 
 
 def _state_problem(robot: Embodiment, state: Float[np.ndarray, " state"]) -> str | None:
-    """Why `state` cannot be this robot's, if it cannot."""
+    """Says why `state` cannot be this robot's, or returns None if it can."""
     limits = robot.statistics.state
     if not robot.native:  # its layout is unknown, so only the scale can be checked
         far = limits.excludes(state, IMPORTED_SPANS * max(limits.span.max(), 0.1))

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,8 @@ Table = dict[str, Any]
 
 
 class Column(NamedTuple):
+    """A numeric column of a recording, over several episodes."""
+
     name: str
     values: np.ndarray  # the rows of several episodes
     starts: np.ndarray  # each one's first row
@@ -29,18 +31,22 @@ class Column(NamedTuple):
 
 
 class Draft(NamedTuple):
+    """A guessed spec, and what the user must still check in it."""
+
     table: Table
     unknown: list[str]  # what could not be told, and what was assumed
 
     def toml(self) -> str:
+        """Writes the spec as TOML."""
         lines = [f"{key} = {_inline(value)}" for key, value in self.table.items() if key != "arms"]
         for arm in self.table["arms"]:
-            lines += ["", "[[arms]]", *(f"{key} = {_inline(value)}" for key, value in arm.items())]
+            lines += ["", "[[arms]]"]
+            lines += [f"{key} = {_inline(value)}" for key, value in arm.items()]
         return "\n".join(lines) + "\n"
 
 
 def read_columns(recordings: Sequence[Recording]) -> list[Column]:
-    """Those that hold numbers in every recording. Measured ones come before commands."""
+    """Reads the columns that hold numbers in every recording. Measured ones come before commands."""
     found = []
     for name in sorted(recordings[0].columns, key=lambda name: "action" in name):
         try:
@@ -48,21 +54,25 @@ def read_columns(recordings: Sequence[Recording]) -> list[Column]:
             values = np.nan_to_num(np.concatenate(parts))
         except (KeyError, TypeError, ValueError, UserError):
             continue
-        names = recordings[0].names.get(name, ())
-        labels = [f"{name} {label}" for label in (names if len(names) == values.shape[1] else [""] * values.shape[1])]
-        if values.size:
-            found.append(Column(name, values, np.stack([part[0] for part in parts]), list(map(len, parts)), labels))
+        if not values.size:
+            continue
+        value_names = recordings[0].names.get(name, ())
+        if len(value_names) != values.shape[1]:
+            value_names = [""] * values.shape[1]
+        labels = [f"{name} {label}" for label in value_names]
+        first_rows = np.stack([part[0] for part in parts])
+        found.append(Column(name, values, first_rows, [len(part) for part in parts], labels))
     return found
 
 
 def draft(recording: Recording, columns: Sequence[Column], absent: Sequence[str]) -> Draft:
+    """Guesses a recording's spec from its columns. `absent` are cameras that it declares, but has no files for."""
     unknown: list[str] = []
     table: Table = {"cameras": _cameras([*recording.cameras] or absent, unknown)}
     if not recording.fps:
         table["fps"] = 10
         unknown.append("the frame rate is not recorded; 10 is a placeholder")
-    arms = next((found for column in columns if (found := _poses(column, columns))), [])
-    arms = arms or [{"joints": each} for each in _joints(columns)]
+    arms = _arms(columns)
     grippers = _grippers(columns)
     if not arms:
         unknown.append("which columns hold the tool's pose or the joints; hands are given by five keypoints each")
@@ -86,108 +96,166 @@ def draft(recording: Recording, columns: Sequence[Column], absent: Sequence[str]
 def _cameras(names: Sequence[str], unknown: list[str]) -> dict[str, str]:
     found: dict[str, str] = {}
     for name in sorted(name for name in names if "depth" not in name):
-        on_wrist = re.search(r"wrist|hand|gripper|\.(left|right)$", name)
-        found.setdefault("base" if not on_wrist else "right_wrist" if "right" in name else "left_wrist", name)
+        if not re.search(r"wrist|hand|gripper|\.(left|right)$", name):
+            found.setdefault("base", name)
+        elif "right" in name:
+            found.setdefault("right_wrist", name)
+        else:
+            found.setdefault("left_wrist", name)
     unknown.append("whether a camera is on a wrist; its name was trusted")
     return found
 
 
-def _poses(column: Column, columns: Sequence[Column]) -> list[Table]:
-    """The arms in this column, with those of its right-hand twin."""
-    twin = [each for each in columns if "left" in column.name and each.name == column.name.replace("left", "right")]
-    return [arm for each in (column, *twin) for arm in _poses_in(each)][:2]
+def _arms(columns: Sequence[Column]) -> list[Table]:
+    """Finds up to two arms: by the first column that holds a pose and its right-hand counterpart, or else by joints."""
+    for column in columns:
+        arms = _poses_in(column)
+        if "left" in column.name:
+            for other in columns:
+                if other.name == column.name.replace("left", "right"):
+                    arms += _poses_in(other)
+        if arms:
+            return arms[:2]
+    return [{"joints": joints} for joints in _joints(columns)]
 
 
-def _poses_in(column: Column) -> Iterator[Table]:
-    labels, size = [label.lower() for label in column.labels], len(column.labels)
+def _poses_in(column: Column) -> list[Table]:
     if RATE.search(column.name) or "joint" in column.name:
-        return
-    starts = [
-        i
-        for i in range(size - 5)
-        if all(re.search(rf"(\b|_){axis}(\b|_)", labels[i + k]) for k, axis in enumerate("xyz"))
-    ]
-    places = [(start, start + 3) for start in starts if start - 3 not in starts and not RATE.search(labels[start])]
-    positions, turns = ([i for i, x in enumerate(labels) if f"end/{part}" in x] for part in ("position", "orientation"))
-    places = places or list(zip(positions[::3], turns[::4], strict=False))
-    if (
-        not places
-        and len(set(labels)) == 1
-        and size in (6, 7, 8)
-        and (POSE.search(column.name) or "state" in column.name)
-    ):
-        places = [(0, 3)]
-    for start, turn in places:
-        yield _pose(column, start, turn)
+        return []
+    return [_pose(column, position_start, rotation_start) for position_start, rotation_start in _pose_starts(column)]
 
 
-def _pose(column: Column, start: int, turn: int) -> Table:
-    values, words = column.values, " ".join(label.removeprefix(column.name) for label in column.labels[turn : turn + 4])
-    unknown = (
-        [] if POSE.search(column.name) or words.strip() else [f"whether '{column.name}' is a pose; it may be joints"]
-    )
-    four = values[:, turn : turn + 4]
+def _pose_starts(column: Column) -> list[tuple[int, int]]:
+    """Finds where each pose's position and rotation begin in a column's row, by three rules in turn."""
+    labels = [label.lower() for label in column.labels]
+
+    # Values labelled x, y and z, unless they follow three such, and so are a rotation.
+    triples = [i for i in range(len(labels) - 5) if _are_xyz(labels[i : i + 3])]
+    starts = [(i, i + 3) for i in triples if i - 3 not in triples and not RATE.search(labels[i])]
+    if starts:
+        return starts
+
+    # Three values labelled as a position and four as an orientation, wherever they lie.
+    positions = [i for i, label in enumerate(labels) if "end/position" in label]
+    orientations = [i for i, label in enumerate(labels) if "end/orientation" in label]
+    starts = list(zip(positions[::3], orientations[::4], strict=False))
+    if starts:
+        return starts
+
+    # No labels, but the size and name of a pose.
+    unlabelled = len(set(labels)) == 1
+    if unlabelled and len(labels) in (6, 7, 8) and (POSE.search(column.name) or "state" in column.name):
+        return [(0, 3)]
+    return []
+
+
+def _are_xyz(labels: Sequence[str]) -> bool:
+    return all(re.search(rf"(\b|_){axis}(\b|_)", label) for axis, label in zip("xyz", labels, strict=True))
+
+
+def _pose(column: Column, position_start: int, rotation_start: int) -> Table:
+    """Guesses the spec of an arm whose pose is in `column`. Its key `unknown` lists what was assumed."""
+    values = column.values
+    four = values[:, rotation_start : rotation_start + 4]
+    words = " ".join(label.removeprefix(column.name) for label in column.labels[rotation_start : rotation_start + 4])
+    unknown = []
+    if not POSE.search(column.name) and not words.strip():
+        unknown.append(f"whether '{column.name}' is a pose; it may be joints")
     if four.shape[1] == 4 and np.allclose(np.linalg.norm(four, axis=1), 1, atol=0.02):
-        form = "wxyz" if words.split()[:1] and words.split()[0].endswith("w") else "xyzw"
-        unknown += [] if re.search(r"w\b", words) else ["the quaternion's order; xyzw is assumed"]
+        scalar_first = words.strip() and words.split()[0].endswith("w")
+        form = "wxyz" if scalar_first else "xyzw"
+        if not re.search(r"w\b", words):
+            unknown.append("the quaternion's order; xyzw is assumed")
     else:
-        form, doubts = _three_angles(column, turn, words)
-        unknown += doubts
-    angles = values[:, turn : turn + ROTATION_SIZES[form]]
-    degrees = np.abs(angles).max() > interpret.LARGEST_RADIANS
-    reach = np.abs(values[:, start : start + 3]).max()
-    # Row 2 of a rotation holds how far each of the tool's axes points up, and row 0 how far forward.
-    mean = interpret.rotations(np.radians(angles) if degrees else angles, form).mean(0)
-    down = int(np.argmin([*mean[2], *-mean[2]]))
-    forward = max((i for i in range(6) if i % 3 != down % 3), key=[*mean[0], *-mean[0]].__getitem__)
+        form = _angle_form(column, rotation_start, words)
+        unknown.append(f"whether the angles are Euler angles or a rotation vector; {form} is assumed")
+
+    rotation: Table = {"column": column.name, "start": rotation_start, "form": form}
+    angles = values[:, rotation_start : rotation_start + ROTATION_SIZES[form]]
+    if np.abs(angles).max() > interpret.LARGEST_RADIANS:
+        rotation["unit"] = "deg"
+        angles = np.radians(angles)
+    forward, down = _tool_axes(interpret.rotations(angles, form))
+    unit = _length_unit(values[:, position_start : position_start + 3])
     return {
-        "position": {
-            "column": column.name,
-            "start": start,
-            "unit": "mm" if reach > 150 else "cm" if reach > 10 else "m",
-        },
-        "rotation": {"column": column.name, "start": turn, "form": form} | ({"unit": "deg"} if degrees else {}),
-        "forward": AXES[forward],
-        "down": AXES[down],
+        "position": {"column": column.name, "start": position_start, "unit": unit},
+        "rotation": rotation,
+        "forward": forward,
+        "down": down,
         "unknown": unknown,
     }
 
 
-def _three_angles(column: Column, turn: int, words: str) -> tuple[str, list[str]]:
-    """Their form, and what is unsure about it. Values count before labels, which often call a rotation vector roll."""
-    angles = column.values[:, turn : turn + 3]
-    angles = np.radians(angles) if np.abs(angles).max() > interpret.LARGEST_RADIANS else angles
-    form: str | None = forms.evident_form(np.split(angles, np.cumsum(column.lengths)[:-1]))
-    if form is None:
-        form = "rotvec" if re.search(r"wx|axis|rotvec", words) or forms.passes_half_turn(angles) else "euler"
-    return form, [f"whether the angles are Euler angles or a rotation vector; {form} is assumed"]
+def _tool_axes(rotations: np.ndarray) -> tuple[str, str]:
+    """Returns the tool's axes that, on average, point furthest forward and furthest down."""
+    mean = rotations.mean(0)
+    # Row 0 of a rotation holds how far each of the tool's axes points forward, and row 2 how far up.
+    forwardness = np.concatenate([mean[0], -mean[0]])  # for each of AXES
+    upness = np.concatenate([mean[2], -mean[2]])
+    down = int(np.argmin(upness))
+    perpendicular = [i for i in range(len(AXES)) if i % 3 != down % 3]
+    forward = max(perpendicular, key=lambda i: forwardness[i])
+    return AXES[forward], AXES[down]
+
+
+def _length_unit(positions: np.ndarray) -> str:
+    reach = np.abs(positions).max()
+    if reach > 150:
+        return "mm"
+    return "cm" if reach > 10 else "m"
+
+
+def _angle_form(column: Column, start: int, words: str) -> str:
+    """Guesses the form of three angles. Values count before labels, which often call a rotation vector roll."""
+    angles = column.values[:, start : start + 3]
+    if np.abs(angles).max() > interpret.LARGEST_RADIANS:
+        angles = np.radians(angles)
+    episodes = np.split(angles, np.cumsum(column.lengths)[:-1])
+    if form := forms.evident_form(episodes):
+        return form
+    return "rotvec" if re.search(r"wx|axis|rotvec", words) or forms.passes_half_turn(angles) else "euler"
 
 
 def _joints(columns: Sequence[Column]) -> list[Table]:
+    """Finds up to two arms' joints: runs of at least four measured values that are labelled as joints."""
     found = []
-    for column in (each for each in columns if "action" not in each.name):
-        joints = [bool(JOINT.search(x)) and not (RATE.search(x) or GRIPPER.search(x)) for x in column.labels]
-        for start in (i for i in range(len(joints) - 3) if all(joints[i : i + 4]) and not (i and joints[i - 1])):
-            unit = "deg" if np.abs(column.values[:, start : start + 4]).max() > interpret.LARGEST_RADIANS else "rad"
-            found.append({"column": column.name, "start": start, "unit": unit, "link": "?"})
+    for column in columns:
+        if "action" in column.name:
+            continue
+        is_joint = [_is_joint(label) for label in column.labels]
+        for start in range(len(is_joint) - 3):
+            begins_a_run = start == 0 or not is_joint[start - 1]
+            if begins_a_run and all(is_joint[start : start + 4]):
+                largest = np.abs(column.values[:, start : start + 4]).max()
+                unit = "deg" if largest > interpret.LARGEST_RADIANS else "rad"
+                found.append({"column": column.name, "start": start, "unit": unit, "link": "?"})
     return found[:2]
 
 
+def _is_joint(label: str) -> bool:
+    return bool(JOINT.search(label)) and not RATE.search(label) and not GRIPPER.search(label)
+
+
 def _grippers(columns: Sequence[Column]) -> list[Table]:
+    """Finds the values that are named as grippers, or end an unlabelled action of seven, and that move."""
     found = []
     for column in columns:
-        unnamed = len(set(column.labels)) == 1 and len(column.labels) == 7 and column.name == "action"
+        unlabelled_action = column.name == "action" and len(column.labels) == 7 and len(set(column.labels)) == 1
         for index, label in enumerate(column.labels):
-            low, high = column.values[:, index].min(), column.values[:, index].max()
             named = GRIPPER.search(label) and not RATE.search(label)
-            if (named or (unnamed and index == 6)) and high - low > 0.2 * max(abs(low), abs(high)):
-                opened, closed = sorted((low, high), key=lambda end: abs(end - np.median(column.starts[:, index])))
+            if not named and not (unlabelled_action and index == 6):
+                continue
+            low, high = column.values[:, index].min(), column.values[:, index].max()
+            if high - low > 0.2 * max(abs(low), abs(high)):
+                at_start = np.median(column.starts[:, index])  # episodes are assumed to start open
+                opened, closed = sorted((low, high), key=lambda end: abs(end - at_start))
                 ends = {"open": float(f"{opened:.3g}"), "closed": float(f"{closed:.3g}")}
                 found.append({"column": column.name, "index": index} | ends)
     return found
 
 
 def _inline(value: Any) -> str:
+    """Writes a value as inline TOML."""
     if isinstance(value, dict):
         return "{ " + ", ".join(f"{key} = {_inline(item)}" for key, item in value.items()) + " }"
     return json.dumps(value, ensure_ascii=False)

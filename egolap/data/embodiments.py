@@ -22,7 +22,7 @@ LARGEST_NORMALISED = 4.0  # a range grows until rare large motions lie within th
 
 
 class Embodiment(Settings):
-    """One robot's side of the contract: what its states, images and chunks mean."""
+    """What a robot's states, images and action chunks mean to a checkpoint, and how they are normalised."""
 
     frame: Frame
     cameras: list[Camera]
@@ -38,10 +38,12 @@ class Embodiment(Settings):
 
     @property
     def state_size(self) -> int:
+        """The number of values in a state."""
         return len(self.statistics.state.low)
 
     @property
     def action_size(self) -> int:
+        """The number of values in one row of an action chunk."""
         return len(self.statistics.actions.low)
 
     @property
@@ -50,27 +52,27 @@ class Embodiment(Settings):
         return bool(self.category)
 
     def normalise_state(self, state: States) -> States:
-        """The state in [-1, 1], which is what the prompt's bins cover."""
+        """Normalises a state and clips it to [-1, 1], which is what the prompt's bins cover."""
         return self.statistics.state.normalise(state).clip(-1, 1)
 
     def normalise(self, chunk: Chunks) -> Chunks:
-        """A chunk in physical units, as the expert learns it."""
+        """Converts a chunk from physical units to the normalised ones that the expert learns."""
         normalised = self.statistics.actions.normalise(chunk)
         return normalised.clip(-1, 1) if self.clipped else normalised
 
     def denormalise(self, chunk: Float[np.ndarray, "*shape steps size"]) -> Chunks:
-        """The expert's output in physical units, without the columns that only pad it."""
+        """Converts the expert's output to physical units, and drops the columns that only pad it."""
         used = chunk[..., : self.action_size]
         return self.statistics.actions.restore(used.clip(-1, 1) if self.clipped else used)
 
 
 def measure_statistics(datasets: Sequence[Dataset]) -> Statistics:
-    """Statistics that suit all of `datasets`, and under which no motion is lost."""
+    """Measures normalisation statistics that suit all of `datasets`, and under which no motion is lost."""
     return Statistics.envelope([_statistics(dataset) for dataset in datasets])
 
 
 def describe(dataset: Dataset, statistics: Statistics) -> Embodiment:
-    """The robot of a dataset, for a model that is trained on it under `statistics`."""
+    """Describes a dataset's robot, for a model that is trained on it under `statistics`."""
     return Embodiment(
         frame=dataset.info.frame,
         cameras=dataset.info.cameras,
@@ -82,6 +84,7 @@ def describe(dataset: Dataset, statistics: Statistics) -> Embodiment:
 
 
 def _statistics(dataset: Dataset) -> Statistics:
+    """Widens a dataset's percentiles where they are too narrow to normalise by."""
     percentiles = dataset.info.statistics
     arms = len(percentiles.actions.low) // ARM_ACTION
     state = _with_whole_grippers(percentiles.state, ARM_STATE).widened(np.tile(LEAST_STATE_SPAN, arms))
@@ -93,7 +96,7 @@ def _statistics(dataset: Dataset) -> Statistics:
 
 
 def _with_whole_grippers(limits: Range, arm_size: int) -> Range:
-    """Grippers run from 0 to 1. Percentiles would miss one that is seldom closed."""
+    """Sets each gripper's range to [0, 1]. Percentiles would miss one that is seldom closed."""
     low, high = np.reshape([limits.low, limits.high], (2, -1, arm_size))
     low[:, -1] = 0
     high[:, -1] = 1

@@ -19,12 +19,14 @@ DROPPED_STEP = 1.5  # frames; a step in time this long or longer has skipped one
 
 
 class Poses(NamedTuple):
+    """The positions and rotation matrices of one or more bodies, at each frame."""
+
     positions_m: Float[np.ndarray, "T *arms 3"]
     rotations: Float[np.ndarray, "T *arms 3 3"]
 
 
 class Lens(NamedTuple):
-    """The base camera, as a pinhole. Each pair is in pixels, across and then down, from the image's corner."""
+    """The base camera's pinhole calibration. Each pair is in pixels, across and then down, from the corner."""
 
     size: tuple[int, int]
     focal: tuple[float, float]
@@ -55,7 +57,8 @@ class Episode:
     times_s: Float[np.ndarray, " T"] | None = None  # of each frame, if they are not 1 / fps apart
 
     def __post_init__(self) -> None:
-        if problem := self._shape_problem() or self._value_problem():
+        problem = self._shape_problem() or self._value_problem()
+        if problem:
             raise UserError(f"episode {self.index} {problem}")
 
     @functools.cached_property
@@ -68,21 +71,29 @@ class Episode:
 
     @property
     def dropped_frames(self) -> int:
+        """The number of frames that the recorder skipped, judged by the gaps in time."""
         steps = np.diff(self.ticks)
         return int((steps[steps >= DROPPED_STEP].round() - 1).sum())
 
     @property
     def _poses(self) -> list[Poses]:
-        cameras = self.head, self.lens.pose if self.lens else None
-        return [Poses(self.positions_m, self.rotations), *filter(None, cameras)]
+        """The poses of the tools, and then of any cameras."""
+        poses = [Poses(self.positions_m, self.rotations)]
+        if self.head:
+            poses.append(self.head)
+        if self.lens:
+            poses.append(self.lens.pose)
+        return poses
 
     def _shape_problem(self) -> str | None:
         frames, arms = len(self.positions_m), np.shape(self.grippers)[-1]
         if not 2 <= frames <= MAX_FRAMES:
             return f"has {frames} frame(s), and needs from 2 to {MAX_FRAMES}; remove or split it"
         shapes = [np.shape(each) for each in (self.grippers, *itertools.chain(*self._poses))]
-        expected = [(frames, arms), (frames, arms, 3), (frames, arms, 3, 3), *[(frames, 3), (frames, 3, 3)] * 2]
-        if arms not in (1, 2) or shapes != expected[: len(shapes)]:
+        expected = [(frames, arms), (frames, arms, 3), (frames, arms, 3, 3)]
+        for _ in self._poses[1:]:  # the cameras
+            expected += [(frames, 3), (frames, 3, 3)]
+        if arms not in (1, 2) or shapes != expected:
             return "needs positions [frames, arms, 3], rotations [frames, arms, 3, 3] and grippers [frames, arms]"
         optional = {len(texts) for texts in (self.rationales, self.subtasks, self.boxes)}
         if isinstance(self.instructions, str) or len(self.instructions) != frames or optional - {0, frames}:
@@ -100,12 +111,13 @@ class Episode:
             return f"has {self.fps} frames a second; give a rate up to 1000"
         if not (np.isfinite(self.ticks).all() and (np.diff(self.ticks) > 0).all()):
             return "has times that do not rise from frame to frame; give them in seconds"
-        for _, turns in self._poses:
-            if np.abs(turns @ turns.mT - np.eye(3)).max() > 0.05 or np.linalg.det(turns).min() < 0:
+        for _, rotations in self._poses:
+            if np.abs(rotations @ rotations.mT - np.eye(3)).max() > 0.05 or np.linalg.det(rotations).min() < 0:
                 return "has rotations that are not rotation matrices; check their form"
         if self.grippers.min() < -0.1 or self.grippers.max() > 1.1:
             return "has grippers outside 0 (closed) to 1 (open); scale them"
         speeds = np.linalg.norm(np.diff(self.positions_m, axis=0), axis=-1) * self.fps
-        if (speed := np.percentile(speeds.max(1) / np.diff(self.ticks), 90)) > FASTEST:
+        speed = np.percentile(speeds.max(1) / np.diff(self.ticks), 90)
+        if speed > FASTEST:
             return f"moves at {speed:.0f} m/s; are its positions in millimetres, not metres?"
         return None

@@ -14,7 +14,7 @@ JUMP = np.radians(10)  # between two frames
 
 
 def evident_form(episodes: Sequence[Angles]) -> Literal["euler", "rotvec"] | None:
-    """The form that three angles must have, or None if they fit both."""
+    """Tells Euler angles from rotation vectors by their values, or returns None if they fit both."""
     # Each form wraps in its own way, so where the numbers wrap, only the right one reads as a smooth turn.
     euler_steps, vector_steps = np.concatenate([_steps_at_wraps(angles) for angles in episodes], axis=1)
     euler_jumps = (euler_steps > JUMP + 3 * vector_steps).sum()
@@ -25,22 +25,25 @@ def evident_form(episodes: Sequence[Angles]) -> Literal["euler", "rotvec"] | Non
         return "euler"
     # No conversion to Euler angles gives a pitch beyond a quarter turn.
     pitches = np.concatenate(episodes)[:, 1]
-    return "rotvec" if np.abs(np.arctan2(np.sin(pitches), np.cos(pitches))).max() > np.pi / 2 + SLACK else None
+    wrapped = np.arctan2(np.sin(pitches), np.cos(pitches))
+    return "rotvec" if np.abs(wrapped).max() > np.pi / 2 + SLACK else None
 
 
 def passes_half_turn(angles: Angles) -> bool:
-    """Whether an angle does. A simulator's rotation vector will, and Euler angles only if they were unwrapped."""
+    """Returns whether any angle exceeds π, as in a simulator's rotation vector or unwrapped Euler angles."""
     return bool(np.abs(angles).max() > np.pi + SLACK)
 
 
 def labelled_order(labels: Sequence[str]) -> Literal["xyzw", "wxyz"] | None:
-    """The order of a quaternion whose four labels end in those letters."""
+    """Reads a quaternion's order from the last letters of its four labels, or returns None."""
     letters = "".join(re.sub(r"[^a-z]", "", label.lower())[-1:] for label in labels)
-    return "xyzw" if letters == "xyzw" else "wxyz" if letters == "wxyz" else None
+    if letters == "xyzw":
+        return "xyzw"
+    return "wxyz" if letters == "wxyz" else None
 
 
 def _steps_at_wraps(angles: Angles) -> Float[np.ndarray, "2 wraps"]:
-    """How far the tool turns wherever a number leaps: read as Euler angles, and read as a rotation vector."""
+    """Measures how far the tool turns wherever a number leaps: as Euler angles, and as a rotation vector."""
     wraps = np.flatnonzero(np.abs(np.diff(angles, axis=0)).max(1) > np.pi)
     if not len(wraps):
         return np.empty((2, 0))

@@ -11,15 +11,17 @@ BRIDGED_SECONDS = 0.25
 
 
 def palm(wrist: Points, index_knuckle: Points, little_knuckle: Points, left: bool) -> Poses:
-    """A flat hand with its palm down and its fingers forward is a gripper that points down."""
+    """Returns the palm's pose as a tool's. A flat hand, palm down and fingers forward, is a gripper pointing down."""
     knuckles = (index_knuckle + little_knuckle) / 2
     forward = _unit(knuckles - wrist)
-    up = _unit(np.cross(forward, (little_knuckle - index_knuckle) * (1 if left else -1)))
+    across = little_knuckle - index_knuckle
+    leftward = across * (1 if left else -1)
+    up = _unit(np.cross(forward, leftward))
     return Poses((wrist + knuckles) / 2, np.stack([forward, np.cross(up, forward), up], axis=-1))
 
 
 def is_hand(keypoints: Float[np.ndarray, "T 5 3"]) -> Bool[np.ndarray, " T"]:
-    """Publishers mark a missing hand with zeros, NaN or 1e9. None of those has a palm's size."""
+    """Marks the frames whose keypoints have a palm's size. Publishers mark a missing hand with zeros, NaN or 1e9."""
     wrist, index, little = np.moveaxis(keypoints[:, :3], 1, 0)
     with np.errstate(invalid="ignore"):
         sides = np.linalg.norm([index - wrist, little - wrist, index - little], axis=-1)
@@ -29,15 +31,20 @@ def is_hand(keypoints: Float[np.ndarray, "T 5 3"]) -> Bool[np.ndarray, " T"]:
 def bridge(
     keypoints: Float[np.ndarray, "T 5 3"], seen: Bool[np.ndarray, " T"], fps: float
 ) -> tuple[Float[np.ndarray, "T 5 3"], Bool[np.ndarray, " T"]]:
-    """Keypoints with every gap filled, and where the hand counts as tracked: short gaps do."""
-    frames, known = np.arange(len(seen)), np.flatnonzero(seen)
+    """Fills the gaps in a hand's track, and returns the keypoints and where the hand counts as tracked.
+
+    A short gap is interpolated, and counts as tracked. A long one repeats the last keypoints, and does not.
+    """
+    frames = np.arange(len(seen))
+    known = np.flatnonzero(seen)
     if not len(known):
-        return np.broadcast_to(np.eye(5, 3) * PALM_M[1] / 2, keypoints.shape), seen
+        placeholder = np.eye(5, 3) * PALM_M[1] / 2
+        return np.broadcast_to(placeholder, keypoints.shape), seen
     before = known[np.maximum(np.searchsorted(known, frames, side="right") - 1, 0)]
     after = known[np.minimum(np.searchsorted(known, frames), len(known) - 1)]
     tracked = (before <= frames) & (frames <= after) & (after - before - 1 <= BRIDGED_SECONDS * fps)
-    share = np.where(tracked, (frames - before) / np.maximum(after - before, 1), 0)[:, None, None]
-    return (1 - share) * keypoints[before] + share * keypoints[after], tracked
+    weight = np.where(tracked, (frames - before) / np.maximum(after - before, 1), 0)[:, None, None]
+    return (1 - weight) * keypoints[before] + weight * keypoints[after], tracked
 
 
 def _unit(vectors: Points) -> Points:

@@ -10,55 +10,61 @@ from PIL import ExifTags, Image, ImageOps
 
 from egolap.errors import UserError
 
-QUALITY, FORMATS = 92, ["JPEG", "PNG"]
+QUALITY = 92
+FORMATS = ["JPEG", "PNG"]
 BLACK = 12  # of 255; no pixel of a black image is brighter
 Picture = bytes | UInt8[np.ndarray, "height width 3"]
 
 
 def fit(width: int, height: int, size: int) -> tuple[int, int]:
-    """The same shape, with the longer side equal to `size`."""
+    """Scales a width and height, at the same aspect ratio, so that the longer side equals `size`."""
     longer = max(width, height)
     return max(1, width * size // longer), max(1, height * size // longer)
 
 
 def compress(picture: Picture, size: int) -> bytes:
-    """A colour JPEG that is no larger than `size`. One that is so already stays as it is."""
+    """Encodes an image as a colour JPEG whose sides are at most `size`. One that is so already is returned as it is."""
     picture = _upright(picture) if isinstance(picture, bytes) else picture
     if isinstance(picture, bytes):
-        header = simplejpeg.decode_jpeg_header(picture) if simplejpeg.is_jpeg(picture) else None
-        if header and max(header[:2]) <= size and header[2] == "YCbCr":
-            return picture
+        if simplejpeg.is_jpeg(picture):
+            height, width, colour_space, _ = simplejpeg.decode_jpeg_header(picture)
+            if max(height, width) <= size and colour_space == "YCbCr":
+                return picture
     elif np.shape(picture)[2:] != (3,) or picture.dtype != np.uint8:
         raise UserError("each image must be a uint8 array of shape (height, width, 3)")
     return simplejpeg.encode_jpeg(np.asarray(_resized(picture, size, enlarge=False)), QUALITY, fastdct=False)
 
 
 def letterbox(picture: Picture, size: int) -> UInt8[np.ndarray, "S S 3"]:
-    """Resized with its shape kept, and padded with black. An odd pixel goes to the bottom or right."""
+    """Resizes an image at its aspect ratio, and pads it square with black. An odd pixel goes to the bottom or right."""
     if isinstance(picture, bytes) and max(simplejpeg.decode_jpeg_header(picture)[:2]) == size:
         picture = simplejpeg.decode_jpeg(picture)
     if isinstance(picture, bytes) or max(picture.shape[:2]) != size:
         picture = np.asarray(_resized(picture, size, enlarge=True))
-    canvas, (height, width, _) = np.zeros((size, size, 3), np.uint8), picture.shape
+    canvas = np.zeros((size, size, 3), np.uint8)
+    height, width, _ = picture.shape
     top, left = (size - height) // 2, (size - width) // 2
     canvas[top : top + height, left : left + width] = picture
     return canvas
 
 
 def is_black(jpeg: bytes) -> bool:
+    """Returns whether a JPEG is black all over, judged at the smallest scale to which it decodes."""
     return bool(simplejpeg.decode_jpeg(jpeg, min_height=1, min_width=1).max() <= BLACK)
 
 
 def thumbnail(jpeg: bytes, size: int) -> bytes:
+    """Shrinks a JPEG to at most `size`, at a lower quality."""
     return simplejpeg.encode_jpeg(np.asarray(_resized(jpeg, size, enlarge=False)), 80, colorsubsampling="420")
 
 
 def data_url(jpeg: bytes) -> str:
+    """Wraps a JPEG in a base64 `data:` URL."""
     return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
 
 
 def _upright(file: bytes) -> Picture:
-    """The picture as a viewer shows it, if its EXIF tag turns or mirrors it."""
+    """Applies an image's EXIF orientation, as a viewer would. A file that needs none is returned as it is."""
     if b"Exif\0" not in file and b"eXIf" not in file:
         return file
     image = Image.open(io.BytesIO(file), formats=FORMATS)

@@ -1,7 +1,8 @@
-"""A recording and a spec make an episode."""
+"""Interprets a recording by a robot spec, to make an `Episode`."""
 
 from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -31,12 +32,22 @@ from egolap.errors import UserError
 from egolap.language import frames
 
 Table = Float[np.ndarray, "T values"]
-Limb = tuple[Float[np.ndarray, "T 3"], Float[np.ndarray, "T 3 3"], Float[np.ndarray, " T"], Bool[np.ndarray, " T"]]
 GRIPPER_SLACK = 0.35  # of its range, by which a gripper may pass either end
 LARGEST_RADIANS = 4 * np.pi
 
 
+class Limb(NamedTuple):
+    """One arm's or hand's part of an episode."""
+
+    positions_m: Float[np.ndarray, "T 3"]
+    rotations: Float[np.ndarray, "T 3 3"]
+    opening: Float[np.ndarray, " T"]
+    tracked: Bool[np.ndarray, " T"]
+
+
 class Interpreter:
+    """Converts recordings to episodes by one spec. `description` is a URDF or MJCF, for arms given by joints."""
+
     def __init__(self, spec: Spec, description: Path | None) -> None:
         if description is None and any(arm.joints for arm in spec.arms):
             raise UserError("this spec gives joint angles, so it needs the robot's URDF or MJCF; pass --urdf FILE")
@@ -46,13 +57,16 @@ class Interpreter:
         }
 
     def episode(self, index: int, recording: Recording) -> Episode:
-        """Its images are decoded only when they are iterated over."""
+        """Builds a recording's episode. Its images are decoded only when they are iterated over."""
         spec = self.spec
         fps, times_s = read_clock(recording, spec.fps)
         limbs = [self._arm(recording, arm) for arm in spec.arms]
-        limbs += [_hand(recording, hand, fps, left=not side) for side, hand in enumerate(spec.hands)]
+        limbs += [_hand(recording, hand, fps, left=side == 0) for side, hand in enumerate(spec.hands)]
         positions, rotations, grippers, tracked = (np.stack(parts, axis=1) for parts in zip(*limbs, strict=True))
-        cameras = {slot: name for slot, names in spec.cameras.items() if (name := first_of(names, recording.cameras))}
+        cameras = {}
+        for camera, names in spec.cameras.items():
+            if name := first_of(names, recording.cameras):
+                cameras[camera] = _pictures(recording, name, spec.image_size)
         wordings = {text: _instruction(spec.instruction, text) for text in set(recording.instructions)}
         return Episode(
             index=index,
@@ -60,7 +74,7 @@ class Interpreter:
             positions_m=positions,
             rotations=rotations,
             grippers=grippers,
-            images={slot: _pictures(recording, name, spec.image_size) for slot, name in cameras.items()},
+            images=cameras,
             instructions=[wordings[text] for text in recording.instructions],
             head=_pose(recording, spec.head) if spec.head else None,
             tracked=tracked,
@@ -69,15 +83,17 @@ class Interpreter:
         )
 
     def angles(self, recording: Recording, joints: Joints) -> Table:
-        """In radians and metres."""
+        """Reads an arm's joint values, in radians and metres."""
         chain = self.chains[joints.link]
         values = numbers(recording, joints.column, joints.start, chain.size)
         if joints.unit == "percent":
             if not np.isfinite(chain.limits).all():
                 raise UserError("joints in percent need limits on every joint of the description")
             return chain.limits.mean(1) + values / 200 * np.ptp(chain.limits, axis=1)
-        if joints.unit == "rad":  # a joint without limits may wind up to any angle
-            _radians(values * (chain.turning & np.isfinite(chain.limits[:, 0])), joints)
+        if joints.unit == "rad":
+            # Only to catch degrees. A joint without limits is exempt, since it may wind up to any angle.
+            limited = chain.turning & np.isfinite(chain.limits[:, 0])
+            _radians(values * limited, joints)
         return np.where(chain.turning & (joints.unit == "deg"), np.radians(values), values)
 
     def _arm(self, recording: Recording, arm: Arm) -> Limb:
@@ -86,38 +102,50 @@ class Interpreter:
             rotation = rotation @ arm.tool_axes
         else:
             position, rotation = _pose(recording, arm)
-        return position, rotation, _opening(recording, arm.gripper), np.ones(recording.frames, bool)
+        return Limb(position, rotation, _opening(recording, arm.gripper), np.ones(recording.frames, bool))
 
 
 def first_of(names: Sequence[str], present: Container[str]) -> str | None:
+    """Returns the first of `names` that is in `present`, or None."""
     return next((name for name in names if name in present), None)
 
 
 def numbers(
     recording: Recording, names: Sequence[str], start: int, count: int, stride: int = 1, finite: bool = True
 ) -> Table:
-    if (name := first_of(names, recording.columns)) is None:
+    """Reads `count` values from each row of the first column of `names` that the recording has.
+
+    The values begin at `start`, `stride` apart. With `finite`, NaN and infinity are refused.
+    """
+    name = first_of(names, recording.columns)
+    if name is None:
         raise UserError(f"there is no column '{names[0]}', only {', '.join(recording.columns):.600}; correct the spec")
     try:
         values = np.asarray(recording.columns[name](), np.float64)
         values = values.reshape(recording.frames, values.size // max(len(values), 1))
     except (TypeError, ValueError):
         raise UserError(f"'{name}' must hold the same count of numbers in each of {recording.frames} rows") from None
-    if values.shape[1] < (end := start + (count - 1) * stride + 1):
+    end = start + (count - 1) * stride + 1
+    if values.shape[1] < end:
         raise UserError(f"'{name}' has {values.shape[1]} values, but the spec needs {end}")
-    if not np.isfinite(values := values[:, start:end:stride]).all() and finite:
+    values = values[:, start:end:stride]
+    if finite and not np.isfinite(values).all():
         raise UserError(f"'{name}' has missing or infinite values")
     return values
 
 
 def rotations(values: Table, form: str) -> Float[np.ndarray, "T 3 3"]:
-    if form in ("euler", "rotvec"):
-        values = values.copy()  # SciPy refuses a read-only array, which is what Arrow gives
-        return (Rotation.from_euler("xyz", values) if form == "euler" else Rotation.from_rotvec(values)).as_matrix()
+    """Converts rotations in one of a spec's forms to matrices. Angles are in radians."""
+    # SciPy refuses a read-only array, which is what Arrow gives, hence the copies.
+    if form == "euler":
+        return Rotation.from_euler("xyz", values.copy()).as_matrix()
+    if form == "rotvec":
+        return Rotation.from_rotvec(values.copy()).as_matrix()
     if form in ("xyzw", "wxyz"):
-        if abs((length := max(np.linalg.norm(values, axis=1), key=lambda x: abs(x - 1))) - 1) > 0.02:
+        worst = max(np.linalg.norm(values, axis=1), key=lambda length: abs(length - 1))
+        if abs(worst - 1) > 0.02:
             raise UserError(
-                f"a quaternion has length {length:.3g}, not 1; the pose is missing, or the spec's start is off"
+                f"a quaternion has length {worst:.3g}, not 1; the pose is missing, or the spec's start is off"
             )
         return Rotation.from_quat(values, scalar_first=form == "wxyz").as_matrix()
     if form == "6d":
@@ -126,13 +154,16 @@ def rotations(values: Table, form: str) -> Float[np.ndarray, "T 3 3"]:
 
 
 def _pictures(recording: Recording, camera: str, size: int) -> Iterator[bytes]:
+    """Yields a camera's images. As a generator, it reads nothing until it is iterated over."""
     yield from recording.cameras[camera](size)
 
 
 def _radians(values: Table, part: Turn | Joints) -> Table:
+    """Converts angles to radians, and refuses radians so large that they must be degrees."""
     if part.unit == "deg":
         return np.radians(values)
-    if (largest := np.abs(values).max()) > LARGEST_RADIANS:
+    largest = np.abs(values).max()
+    if largest > LARGEST_RADIANS:
         raise UserError(f"'{part.column[0]}' reaches {largest:.0f} radians; is its unit deg?")
     return values
 
@@ -145,13 +176,15 @@ def _pose(recording: Recording, body: Body) -> Poses:
     turn = body.rotation
     assert body.position and turn
     values = numbers(recording, turn.column, turn.start, ROTATION_SIZES[turn.form])
-    values = _radians(values, turn) if turn.form in ("euler", "rotvec") else values
+    if turn.form in ("euler", "rotvec"):
+        values = _radians(values, turn)
     return Poses(_point(recording, body.position), rotations(values, turn.form) @ body.tool_axes)
 
 
 def _lens(recording: Recording, lens: Pinhole, head: Head | None) -> Lens:
     if recording.intrinsics is not None:
-        focal, centre = np.diag(recording.intrinsics)[:2].astype(float), recording.intrinsics[:2, 2].astype(float)
+        focal = np.diag(recording.intrinsics)[:2].astype(float)
+        centre = recording.intrinsics[:2, 2].astype(float)
         # A calibration for the same camera at another size has the same ratios.
         if not np.allclose(focal * lens.centre, centre * lens.focal, rtol=0.01):
             raise UserError(
@@ -162,11 +195,14 @@ def _lens(recording: Recording, lens: Pinhole, head: Head | None) -> Lens:
         values = np.tile(lens.fixed, (recording.frames, 1))
         pose = Poses(values[:, :3], rotations(values[:, 3:], "euler") @ Body(forward="z", down="y").tool_axes)
     else:
-        pose = _pose(recording, next(filter(None, [lens.pose, head])))
+        camera = lens.pose or head
+        assert camera  # the spec's validator demands one
+        pose = _pose(recording, camera)
     return Lens(lens.size, lens.focal, lens.centre, pose)
 
 
 def _opening(recording: Recording, gripper: Gripper) -> Float[np.ndarray, " T"]:
+    """Reads how far a gripper is open, from 0 to 1, with 0.5 at its `opens_at`."""
     values = numbers(recording, gripper.column, gripper.index, 1)[:, 0]
     opening = (values - gripper.closed) / (gripper.open - gripper.closed)
     if np.abs(opening - 0.5).max() > 0.5 + GRIPPER_SLACK:
@@ -174,9 +210,9 @@ def _opening(recording: Recording, gripper: Gripper) -> Float[np.ndarray, " T"]:
             f"the gripper runs from {values.min():.3g} to {values.max():.3g}, but the spec has closed = "
             f"{gripper.closed:g} and open = {gripper.open:g}"
         )
-    return np.interp(opening, [0, gripper.opens_at, 1], [0, 0.5, 1])[
-        np.maximum(np.arange(len(opening)) - gripper.delay, 0)
-    ]
+    opening = np.interp(opening, [0, gripper.opens_at, 1], [0, 0.5, 1])
+    delayed_frames = np.maximum(np.arange(len(opening)) - gripper.delay, 0)
+    return opening[delayed_frames]
 
 
 def _hand(recording: Recording, hand: Hand, fps: float, left: bool) -> Limb:
@@ -190,7 +226,8 @@ def _hand(recording: Recording, hand: Hand, fps: float, left: bool) -> Limb:
         seen &= numbers(recording, hand.confidence.column, hand.confidence.start, 1, finite=False)[:, 0] > 0
     keypoints, tracked = hands.bridge(keypoints, seen, fps)
     opening = _opening(recording, hand.gripper) if hand.gripper else 1.0 - _holding(keypoints, tracked, hand, fps)
-    return *hands.palm(keypoints[:, 0], keypoints[:, 1], keypoints[:, 2], left), opening, tracked
+    palm = hands.palm(keypoints[:, 0], keypoints[:, 1], keypoints[:, 2], left)
+    return Limb(palm.positions_m, palm.rotations, opening, tracked)
 
 
 def _holding(
@@ -204,9 +241,11 @@ def _holding(
 
 
 def _instruction(settings: Instruction, text: str) -> str:
-    parts = [part.strip() for part in (text.split(settings.separator) if settings.separator else [text])]
-    if said := [part for part in parts if any(map(str.isalnum, part))]:
-        return said[0 if settings.part == "first" else -1]
+    """Picks the spec's choice among a text's wordings, or its default if all are blank."""
+    parts = text.split(settings.separator) if settings.separator else [text]
+    wordings = [part.strip() for part in parts if any(map(str.isalnum, part))]
+    if wordings:
+        return wordings[0] if settings.part == "first" else wordings[-1]
     if not settings.default:
         raise UserError(f"its instruction is blank ({text!r}); give one with instruction.default=TEXT")
     return settings.default

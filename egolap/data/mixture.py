@@ -1,4 +1,4 @@
-"""Several sets, with the share of each batch that each one fills. A single set is a mixture of one."""
+"""A weighted mixture of datasets. A single dataset is a mixture of one."""
 
 import bisect
 import itertools
@@ -17,22 +17,30 @@ from egolap.errors import UserError
 from egolap.files import PathLike
 
 PRESETS = Path(__file__).parent / "mixtures"
-MAX_SETS = 1024
+MAX_DATASETS = 1024
 
 
 class Member(Settings):
+    """One dataset in a mixture's file. Its `share` is its weight in each batch."""
+
     share: NonNegativeFloat
-    """Relative to the others'. 0 leaves the set out."""
+    """Relative to the others'. 0 leaves the dataset out."""
     path: str = ""
-    """Relative to the mixture's file. By default, the set's name."""
+    """Relative to the mixture's file. By default, the dataset's name."""
 
 
-class Recipe(Settings):
-    sets: dict[str, Annotated[Member, BeforeValidator(lambda x: x if isinstance(x, dict) else {"share": x})]]
+def _number_as_share(member: Any) -> Any:
+    return member if isinstance(member, dict) else {"share": member}
+
+
+class MixtureFile(Settings):
+    """A mixture's TOML file, in which `name = 2` is short for `name = { share = 2 }`."""
+
+    sets: dict[str, Annotated[Member, BeforeValidator(_number_as_share)]]
 
 
 class ConcatenatedSplit:
-    """The windows of several splits, one after another."""
+    """The samples of several splits, one after another. `shares` are the splits' mixture weights."""
 
     def __init__(self, splits: Sequence[Split], shares: Sequence[float]) -> None:
         self.splits, self.shares = splits, shares
@@ -48,25 +56,33 @@ class ConcatenatedSplit:
         return self.splits[slot][position - self._starts[slot]]
 
     def evenly_spaced(self, count: int) -> list[int]:
-        """At most `count` positions: by share as far as each split lasts, and evenly spaced within it."""
-        sizes, taken = np.diff(self._starts), np.zeros(len(self.splits), int)
-        while (left := min(count, len(self)) - taken.sum()) > 0:
-            shares = np.where(taken < sizes, self.shares, 0)
-            more = np.diff((np.cumsum(shares) / shares.sum() * left).round().astype(int), prepend=0)
-            taken = np.minimum(sizes, taken + more)
-        parts = zip(self.splits, self._starts, taken.tolist(), strict=False)
-        return [first + position for split, first, size in parts for position in split.evenly_spaced(size)]
+        """Picks at most `count` positions: by weight as far as each split lasts, and evenly spaced within it."""
+        sizes = np.diff(self._starts)
+        total = min(count, len(self))
+        taken = np.zeros(len(self.splits), int)
+        while taken.sum() < total:
+            remaining = total - taken.sum()
+            weights = np.where(taken < sizes, self.shares, 0)
+            # Rounding the running total makes the parts add up to `remaining`.
+            bounds = (np.cumsum(weights) / weights.sum() * remaining).round().astype(int)
+            taken = np.minimum(sizes, taken + np.diff(bounds, prepend=0))
+        positions = []
+        for split, first, size in zip(self.splits, self._starts[:-1], taken.tolist(), strict=True):
+            positions += [first + position for position in split.evenly_spaced(size)]
+        return positions
 
 
 class Mixture:
+    """Datasets by name (`sets`), their weights (`shares`), and their concatenated `train` and `heldout` splits."""
+
     def __init__(self, location: PathLike) -> None:
-        """`location` is a prepared set, or a TOML file that lists some."""
+        """Opens `location`, which is a prepared dataset or a TOML file that lists some."""
         self.location = Path(location).expanduser().absolute()
         if self.location.is_file():
             members = _members(self.location)
             self.sets = {
-                name: Dataset(self.location.parent / Path(m.path or name).expanduser(), name)
-                for name, m in members.items()
+                name: Dataset(self.location.parent / Path(member.path or name).expanduser(), name)
+                for name, member in members.items()
             }
             total = sum(member.share for member in members.values())
             self.shares = [member.share / total for member in members.values()]
@@ -78,32 +94,37 @@ class Mixture:
 
     @property
     def digest(self) -> str:
-        digests = [each.digest for each in self.sets.values()]
-        return digests[0] if len(digests) == 1 else xxhash.xxh3_128_hexdigest(repr([digests, self.shares]).encode())
+        """A checksum of the datasets and their weights. For a single dataset, it is that dataset's own."""
+        digests = [dataset.digest for dataset in self.sets.values()]
+        if len(digests) == 1:
+            return digests[0]
+        return xxhash.xxh3_128_hexdigest(repr([digests, self.shares]).encode())
 
     @property
     def cameras(self) -> int:
-        """The most that a window has."""
+        """The most cameras that any sample has."""
         return max(len(each.info.cameras) for each in self.sets.values())
 
     def verify(self) -> None:
+        """Looks for missing and damaged files, with one dataset's budget divided among all of them."""
         for each in self.sets.values():
             each.verify(1 / len(self.sets))
 
     def summary(self) -> dict[str, Any]:
+        """Describes the data for printing: a single dataset in full, or a row for each of a mixture's."""
         summaries = [each.summary() for each in self.sets.values()]
         if not self.location.is_file():
             return summaries[0]
         keys = ("category", "frame", "episodes", "train_windows", "heldout_windows")
-        rows = zip(self.sets, self.shares, summaries, strict=True)
-        return {
-            "sets": [{"name": name, "share": share} | {key: each[key] for key in keys} for name, share, each in rows]
-        }
+        rows = []
+        for name, weight, summary in zip(self.sets, self.shares, summaries, strict=True):
+            rows.append({"name": name, "share": weight} | {key: summary[key] for key in keys})
+        return {"sets": rows}
 
 
 def _members(file: Path) -> Mapping[str, Member]:
-    listed = Recipe.parse(loading.read_extended(file, PRESETS), str(file)).sets
+    listed = MixtureFile.parse(loading.read_extended(file, PRESETS), str(file)).sets
     members = {name: member for name, member in listed.items() if member.share}
-    if not 0 < len(members) <= MAX_SETS:
-        raise UserError(f"{file}: [sets] needs from 1 to {MAX_SETS} sets with a share above zero")
+    if not 0 < len(members) <= MAX_DATASETS:
+        raise UserError(f"{file}: [sets] needs from 1 to {MAX_DATASETS} sets with a share above zero")
     return members

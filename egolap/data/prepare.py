@@ -1,4 +1,4 @@
-"""`egolap data prepare`: episodes to a training set, in parallel and resumably."""
+"""`egolap data prepare`: turns recorded episodes into a dataset, in parallel and resumably."""
 
 import collections
 import contextlib
@@ -30,13 +30,15 @@ from egolap.data.survey import EPISODES, blame, survey
 from egolap.data.writing import Entry
 from egolap.errors import UserError
 
-READING = 2  # raised when the same recording comes to give other windows, so that no resume mixes the two
+READER_VERSION = (
+    2  # the readers' version: raised when a recording comes to give other samples, so no resume mixes the two
+)
 TURNED_AWAY = -0.5  # the cosine of 120°
 log = logging.getLogger(__name__)
 
 
 class Order(Settings):
-    """All that a worker needs to know."""
+    """The settings of one preparation job: all that a worker needs to know."""
 
     source: str
     spec: Spec
@@ -47,13 +49,14 @@ class Order(Settings):
 
 
 class Preparer:
-    """The role that reads episodes and writes their files."""
+    """A worker that reads a recording's episodes and writes their files."""
 
     def __init__(self, order: Order) -> None:
         self._order, self.source = order, open_source(order.source)
         self._interpreter = Interpreter(order.spec, Path(order.description) if order.description else None)
 
     def write(self, index: int) -> Entry:
+        """Reads and writes one episode. An unusable one gives an entry that says why it was skipped."""
         order = self._order
         try:
             episode = self._interpreter.episode(index, self.source.read(index))
@@ -70,6 +73,7 @@ Workers = Callable[[Order, Sequence[int]], Generator[Entry, None, None]]
 
 
 def on_this_machine(order: Order, indices: Sequence[int]) -> Generator[Entry, None, None]:
+    """Prepares the episodes on this machine's cores, and yields their entries in order."""
     yield from _on_all_cores(Preparer(order).write, indices)
 
 
@@ -81,8 +85,12 @@ def prepare(
     partial: bool = False,
     workers: Workers = on_this_machine,
 ) -> dataset.Dataset:
-    """With `partial`, what is missing or unusable is counted and left out. Otherwise the first such thing stops it."""
-    files.check_free(out := files.local(out))
+    """Prepares the recording at `source` as a dataset at `out`. After a failure, the same call resumes.
+
+    With `partial`, what is missing or unusable is counted and left out. Otherwise the first such thing is an error.
+    """
+    out = files.local(out)
+    files.check_free(out)
     recording = open_source(source)
     found = survey(recording, spec, urdf)
     if found.problems and not partial:
@@ -91,34 +99,31 @@ def prepare(
         kinds, texts = zip(*found.doubts, strict=True)
         allow = list(dict.fromkeys([*spec.allow, *kinds]))
         raise UserError(f'{source}: {" ".join(texts)} Correct the spec, or if that is right add "allow={allow}"')
+
     indices = [index for index in recording.indices if index not in found.missing]
     with files.work_folder(out) as work:
+        folder = work / "set"
         order = Order(
-            source=str(recording.root), spec=found.spec, description=urdf and str(urdf.absolute()),
-            cameras=found.cameras, folder=str(work / "set"), hold_out=_holds_out(indices, spec),
-        )  # fmt: skip
-        journal = _journal(work, order)
-        entries = _resumed(journal, order, recording)
-        entries |= {i: Entry(episode=i, skipped=f"episode {i}: {file} is missing") for i, file in found.missing.items()}
-        todo = [index for index in indices if index not in entries]
-        with journal.open("a", encoding="utf-8") as lines, contextlib.closing(workers(order, todo)) as results:
-            for entry in tqdm(results, "episodes", len(indices), initial=len(indices) - len(todo), disable=None):
-                if entry.skipped and not partial:
-                    raise UserError(
-                        f"{entry.skipped} (the same command resumes, and with --partial skips such episodes)"
-                    )
-                entries[entry.episode] = entry
-                print(f"\n{entry.model_dump_json()}", end="", file=lines, flush=True)
+            source=str(recording.root),
+            spec=found.spec,
+            description=str(urdf.absolute()) if urdf else None,
+            cameras=found.cameras,
+            folder=str(folder),
+            hold_out=_holds_out(indices, spec),
+        )
+        entries = _write_episodes(work, order, recording, indices, workers, partial)
+        for index, file in found.missing.items():
+            entries[index] = Entry(episode=index, skipped=f"episode {index}: {file} is missing")
         written = [entries[index] for index in recording.indices]
-        for entry in (entry for entry in written if entry.skipped):
-            dataset.episode_file(work / "set", entry.episode).unlink(missing_ok=True)
+        for entry in written:
+            if entry.skipped:
+                dataset.episode_file(folder, entry.episode).unlink(missing_ok=True)
         if not partial:
             _check_cameras(found.spec, written)
-        name = Path(source).resolve().name
         notes = [*found.problems, *found.notes, *recording.notes]
-        writing.finish(work / "set", written, found.spec, name=name, notes=notes)
-        (work / "set" / SPEC_FILE).write_text(found.spec.model_dump_json(indent=1), encoding="utf-8")
-        files.publish(work / "set", out)
+        writing.finish(folder, written, found.spec, name=Path(source).resolve().name, notes=notes)
+        (folder / SPEC_FILE).write_text(found.spec.model_dump_json(indent=1), encoding="utf-8")
+        files.publish(folder, out)
     return dataset.Dataset(out)
 
 
@@ -133,8 +138,10 @@ def write_set(
     forward: Direction | None = None,
     down: Direction | None = None,
 ) -> dataset.Dataset:
-    """From your own episodes. `read` is called from one thread for each core; or, pickled, from `processes`.
+    """Writes your own episodes as a dataset at `out`.
 
+    `read` returns the episode at an index. It is called from one thread for each core or, with `processes`, is pickled
+    and called from worker processes.
     `forward` and `down` name the tool's axes in the rotations, as a spec does. Without them, the rotations' columns
     must be the tool's forward, left and up, and that is checked as far as numbers can.
     """
@@ -159,19 +166,41 @@ def relabel(
     texts: Callable[[int, list[int]], dict[str, list[str]]],
     credits: dict[str, Any],
 ) -> None:
-    """A copy of a set. `texts` gets an episode's index and its windows' frames, and gives new columns of text."""
+    """Copies a dataset, with columns of text added or replaced.
+
+    `texts` takes an episode's index and its samples' frames, and returns the columns by name. `credits` are fields of
+    the dataset's metadata, which say who wrote the texts.
+    """
     with files.new_folder(out) as folder:
         entries = source.index.to_pylist()
         for entry in entries:
             table = dataset.read_episode(source.folder, entry["episode"])
             for name, column in texts(entry["episode"], dataset.frames_of(table).tolist()).items():
-                table = table.drop_columns([name] * (name in table.column_names))
+                if name in table.column_names:
+                    table = table.drop_columns([name])
                 table = table.append_column(name, pa.array(column, pa.string()))
             entry |= writing.store(folder, entry["episode"], table)
         info = source.info.model_dump(exclude={"index_digest"}) | credits
         writing.write_info(folder, pa.Table.from_pylist(entries), **info)
         if (source.folder / SPEC_FILE).exists():
             shutil.copyfile(source.folder / SPEC_FILE, folder / SPEC_FILE)
+
+
+def _write_episodes(
+    work: Path, order: Order, source: Source, indices: Sequence[int], workers: Workers, partial: bool
+) -> dict[int, Entry]:
+    """Writes the episodes that the journal does not list as finished, and returns the old and new entries."""
+    journal = _open_journal(work, order)
+    entries = _finished_entries(journal, order, source)
+    todo = [index for index in indices if index not in entries]
+    with journal.open("a", encoding="utf-8") as lines, contextlib.closing(workers(order, todo)) as results:
+        for entry in tqdm(results, "episodes", len(indices), initial=len(indices) - len(todo), disable=None):
+            if entry.skipped and not partial:
+                raise UserError(f"{entry.skipped} (the same command resumes, and with --partial skips such episodes)")
+            entries[entry.episode] = entry
+            # The newline comes first, to end any line that a killed job left partly written.
+            print(f"\n{entry.model_dump_json()}", end="", file=lines, flush=True)
+    return entries
 
 
 def _write(
@@ -184,7 +213,7 @@ def _write(
 
 
 def _check_tool_axes(entries: Sequence[Entry]) -> None:
-    """A robot's own axes, read as a tool's, make it seem to work pointing up or back at its base."""
+    """Refuses tools that seem to point up or back at their base, as when a robot's own axes are read as a tool's."""
     ups = np.mean([entry.ups for entry in entries if entry.arms == entries[0].arms], axis=0)
     for way, cosines in (("up", ups[:, 2]), ("backward", -ups[:, 0])):
         if cosines.min() < TURNED_AWAY:
@@ -196,20 +225,27 @@ def _check_tool_axes(entries: Sequence[Entry]) -> None:
 
 
 def _holds_out(indices: Iterable[int], layout: Layout) -> bool:
-    """Not if that would leave nothing to train on."""
+    """Returns whether to hold episodes out, which is unless that would leave nothing to train on."""
     return any(index % layout.holdout_every for index in indices)
 
 
 def _check_cameras(spec: Spec, entries: Sequence[Entry]) -> None:
-    for camera in (camera for camera in spec.cameras if not any(camera in entry.cameras for entry in entries)):
-        raise UserError(f"the {camera} camera is black in every episode; correct the spec, or add --partial to drop it")
+    for camera in spec.cameras:
+        if not any(camera in entry.cameras for entry in entries):
+            raise UserError(
+                f"the {camera} camera is black in every episode; correct the spec, or add --partial to drop it"
+            )
 
 
 def _on_all_cores(
     write: Callable[[int], Entry], indices: Sequence[int], processes: bool = False
 ) -> Generator[Entry, None, None]:
-    """Results in order, with few waiting. Threads serve decoders and encoders, which release the interpreter's lock."""
-    cores, waiting = min(32, process.cores()), collections.deque[Future[Entry]]()
+    """Maps `write` over `indices` in parallel, and yields the results in order, with few of them waiting.
+
+    Threads are enough for decoders and encoders, which release the GIL.
+    """
+    cores = min(32, process.cores())
+    waiting: collections.deque[Future[Entry]] = collections.deque()
     spawn = multiprocessing.get_context("spawn")
     pool = ProcessPoolExecutor(cores, spawn, process.follow_parent) if processes else ThreadPoolExecutor(cores)
     try:
@@ -222,13 +258,13 @@ def _on_all_cores(
         pool.shutdown(cancel_futures=True)
 
 
-def _journal(work: Path, order: Order) -> Path:
-    """A list of finished episodes. Work that was done to another order is thrown away."""
+def _open_journal(work: Path, order: Order) -> Path:
+    """Returns the file that lists finished episodes. Work that was done with other settings is thrown away."""
     kinematics = Path(order.description).read_bytes() if order.description else b""
     key = (
         order.model_dump_json(exclude={"spec": {"allow"}}).encode()
         + kinematics
-        + f"{dataset.FORMAT} {READING}".encode()
+        + f"{dataset.FORMAT} {READER_VERSION}".encode()
     )
     journal = work / f"{xxhash.xxh3_64_hexdigest(key)}.jsonl"
     if not journal.exists():
@@ -240,20 +276,26 @@ def _journal(work: Path, order: Order) -> Path:
     return journal
 
 
-def _resumed(journal: Path, order: Order, source: Source) -> dict[int, Entry]:
-    done, listed = dict[int, Entry](), set(source.indices)
+def _finished_entries(journal: Path, order: Order, source: Source) -> dict[int, Entry]:
+    """Returns the journal's entries whose source files are unchanged, and whose output file is intact."""
+    done: dict[int, Entry] = {}
+    listed = set(source.indices)
     for line in journal.read_bytes().splitlines():
-        with contextlib.suppress(pydantic.ValidationError, FileNotFoundError):  # a kill may tear a line or a file
+        # A kill may leave a line partly written, or a file missing.
+        with contextlib.suppress(pydantic.ValidationError, FileNotFoundError):
             entry = Entry.model_validate_json(line)
-            if entry.episode in listed and entry.stamp == _stamp(source, entry.episode, order.cameras):
-                digest = writing.file_digest(dataset.episode_file(Path(order.folder), entry.episode))
-                done |= {entry.episode: entry} if digest == entry.digest else {}
+            if entry.episode not in listed or entry.stamp != _stamp(source, entry.episode, order.cameras):
+                continue
+            file = dataset.episode_file(Path(order.folder), entry.episode)
+            if writing.file_digest(file) == entry.digest:
+                done[entry.episode] = entry
     if done:
         log.info("resuming after %d episodes", len(done))
     return done
 
 
 def _stamp(source: Source, index: int, cameras: list[str]) -> str:
+    """Hashes the names, sizes and times of an episode's source files, to tell whether they have changed."""
     facts: list[Any] = [
         (str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in source.files(index, cameras)
     ]

@@ -15,7 +15,7 @@ from egolap.files import PathLike
 from egolap.language.prompt import Frame
 
 PRESETS = Path(__file__).parent / "specs"
-SPEC_FILE = "spec.json"  # in a set that was prepared from a recording: the resolved spec
+SPEC_FILE = "spec.json"  # in a dataset that was prepared from a recording: the resolved spec
 Direction = Literal["x", "y", "z", "-x", "-y", "-z"]
 Doubt = Literal["still-gripper", "still-arm", "small-angles", "joint-limits", "joint-unit", "rotation-form"]
 # A name, or several of which the first that a recording has is used.
@@ -25,25 +25,31 @@ METRES = {"m": 1.0, "cm": 0.01, "mm": 0.001}
 
 
 class Slice(Settings):
+    """Where some values lie in a recording."""
+
     column: Names
     start: NonNegativeInt = 0
     """Where the values begin, in the column's flattened row."""
 
 
 class Point(Slice):
+    """Where a 3-D position lies in a recording, and its unit."""
+
     stride: PositiveInt = 1
     """Between x, y and z. In a 4 × 4 transform they start at 3, with a stride of 4."""
     unit: Literal["m", "cm", "mm"] = "m"
 
 
 class Turn(Slice):
+    """Where a rotation lies in a recording, and its form."""
+
     form: Literal["euler", "rotvec", "xyzw", "wxyz", "6d", "3x3", "4x4"]
     """`euler` is extrinsic XYZ, `xyzw` and `wxyz` are quaternions, `6d` is two columns, and matrices are row-major."""
     unit: Literal["rad", "deg"] = "rad"
 
 
 class Joints(Slice):
-    """They follow in the description's order, from the base outward."""
+    """Where an arm's joint values lie in a recording. They are in the description's order, from the base outward."""
 
     unit: Literal["rad", "deg", "percent"] = "rad"
     """`percent` runs from -100 to 100, between a joint's limits."""
@@ -54,13 +60,15 @@ class Joints(Slice):
 
 
 class Gripper(Settings):
+    """Where a gripper's value lies in a recording, and which values mean open and closed."""
+
     column: Names
     index: NonNegativeInt = 0
     closed: float
     """The recorded value of a closed gripper."""
     open: float
     opens_at: Annotated[float, Field(gt=0, lt=1)] = 0.5
-    """The share of the way from closed to open at which it counts as open."""
+    """The fraction of the way from closed to open at which it counts as open."""
     delay: NonNegativeInt = 0
     """Frames until a command is in effect."""
 
@@ -72,6 +80,8 @@ class Gripper(Settings):
 
 
 class Body(Settings):
+    """A rigid body's pose in a recording, and which of its axes point forward and down."""
+
     position: Point | None = None
     rotation: Turn | None = None
     forward: Direction = "x"
@@ -81,8 +91,8 @@ class Body(Settings):
 
     @property
     def tool_axes(self) -> Float[np.ndarray, "3 3"]:
-        """Columns: forward, left and up, in the recorded frame."""
-        forward, down = (np.eye(3)["xyz".index(d[-1])] * (-1 if "-" in d else 1) for d in (self.forward, self.down))
+        """The matrix whose columns are the tool's forward, left and up, in the recorded frame."""
+        forward, down = _unit_vector(self.forward), _unit_vector(self.down)
         return np.stack([forward, np.cross(forward, down), -down], axis=1)
 
     @model_validator(mode="after")
@@ -93,18 +103,22 @@ class Body(Settings):
 
 
 class Arm(Body):
+    """A robot arm: its gripper, and its tool's pose or else its joints."""
+
     joints: Joints | None = None
     gripper: Gripper
 
     @model_validator(mode="after")
     def _has_pose(self) -> Self:
-        if [part is None for part in (self.position, self.rotation)] != [self.joints is not None] * 2:
+        by_joints = self.joints and not self.position and not self.rotation
+        by_pose = self.position and self.rotation and not self.joints
+        if not (by_joints or by_pose):
             raise ValueError("an arm needs either joints, or a position and a rotation")
         return self
 
 
 class Head(Body):
-    """The defaults are a camera's optical axes."""
+    """A head camera's pose. The default axes are a camera's optical ones."""
 
     position: Point
     rotation: Turn
@@ -125,7 +139,7 @@ class Pinhole(Settings):
 
 
 class Hand(Settings):
-    """Five keypoints give the pose and the gripper. Publishers' own hand axes differ, and are sometimes wrong."""
+    """A human hand, whose pose and grip come from five keypoints. Publishers' hand axes differ, and may be wrong."""
 
     wrist: Point
     index_knuckle: Point
@@ -143,6 +157,8 @@ class Hand(Settings):
 
 
 class Instruction(Settings):
+    """How a recording's task text becomes an instruction."""
+
     separator: str = ""
     """Where one text holds several wordings or languages."""
     part: Literal["first", "last"] = "first"
@@ -152,12 +168,12 @@ class Instruction(Settings):
 
 
 class Layout(Settings):
-    """How episodes become a training set."""
+    """How episodes become a dataset."""
 
     frame: Frame
     """The action frame. The paper uses `tool` for one arm with a wrist camera, `head` for people, and else `base`."""
     category: str = ""
-    """Sets of one category share their statistics. By default `one-arm`, `two-arm` or `human`."""
+    """Datasets of one category share their statistics. By default `one-arm`, `two-arm` or `human`."""
     holdout_every: Annotated[int, Field(ge=2)] = 10
     """Episodes whose index is a multiple of this are held out."""
     image_size: Annotated[int, Field(ge=8, le=2048)] = 224
@@ -167,6 +183,8 @@ class Layout(Settings):
 
 
 class Spec(Layout):
+    """A robot spec: which of a recording's columns and cameras mean what, and how they become a dataset."""
+
     frame: Frame | None = None  # type: ignore[assignment]
     """By default, the paper's choice for the arms and cameras that are found."""
     fps: PositiveFloat | None = None
@@ -182,17 +200,26 @@ class Spec(Layout):
     """Implausible findings that are in fact right."""
 
     @model_validator(mode="after")
-    def _whole(self) -> Self:
+    def _consistent(self) -> Self:
         if bool(self.arms) == bool(self.hands) or len(self.hands) == 1:
             raise ValueError("give one or two arms, or else two hands, left first")
         if (self.hands or self.frame == "head") and not self.head:
             raise ValueError("hands, and the head frame, need the head's pose")
         if self.lens and "base" not in self.cameras:
             raise ValueError("a lens is the base camera's, and there is none")
-        if (lens := self.lens) and ((lens.fixed and lens.pose) or not (lens.fixed or lens.pose or self.head)):
-            raise ValueError("a lens needs one of `pose`, `fixed` and the head's pose")
+        if self.lens:
+            has_both = self.lens.fixed and self.lens.pose
+            has_none = not (self.lens.fixed or self.lens.pose or self.head)
+            if has_both or has_none:
+                raise ValueError("a lens needs one of `pose`, `fixed` and the head's pose")
         return self
 
 
 def load_spec(source: PathLike, overrides: Iterable[str] = ()) -> Spec:
+    """Loads a spec from a preset's name or a TOML file, and applies `key=value` overrides."""
     return Spec.parse(loading.override(loading.read_extended(source, PRESETS), overrides), str(source))
+
+
+def _unit_vector(direction: Direction) -> Float[np.ndarray, " 3"]:
+    axis = np.eye(3)["xyz".index(direction[-1])]
+    return -axis if direction.startswith("-") else axis

@@ -12,15 +12,18 @@ NEAREST_M = 0.01  # in front of the lens
 
 
 def project(lens: Lens, points: Float[np.ndarray, "T *shape 3"]) -> Float[np.ndarray, "T *shape 2"]:
-    """To (y, x), as shares of the image, through a pinhole. A point behind the camera gives NaN."""
+    """Projects points through a pinhole camera, to (y, x) as fractions of the image. One behind it gives NaN."""
     origin, axes = lens.pose
-    forward, left, up = np.moveaxis((points.reshape(len(points), -1, 3) - origin[:, None]) @ axes, -1, 0)
-    slopes = -np.stack([left, up], axis=-1) / np.where(forward > NEAREST_M, forward, np.nan)[..., None]
-    return ((slopes * lens.focal + lens.centre) / lens.size)[..., ::-1].reshape(*points.shape[:-1], 2)
+    in_camera = (points.reshape(len(points), -1, 3) - origin[:, None]) @ axes
+    forward, left, up = np.moveaxis(in_camera, -1, 0)
+    depth = np.where(forward > NEAREST_M, forward, np.nan)
+    slopes = -np.stack([left, up], axis=-1) / depth[..., None]
+    xy = (slopes * lens.focal + lens.centre) / lens.size
+    return xy[..., ::-1].reshape(*points.shape[:-1], 2)
 
 
 def traces(episode: Episode, lens: Lens, starts: slice = windows.ALL) -> list[str]:
-    """Past the episode's end, its last position repeats."""
+    """Writes each window's trace as text. Past the episode's end, its last position repeats."""
     near = windows.frames_within_reach(episode, starts)
     known, positions = episode.ticks[near], episode.positions_m[near]
     if episode.tracked is not None:

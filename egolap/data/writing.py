@@ -1,4 +1,4 @@
-"""The files of a set: one for each episode, and then the index and statistics over all of them."""
+"""Writes a dataset's files: one for each episode, and then the index and statistics over all of them."""
 
 import collections
 import hashlib
@@ -25,7 +25,7 @@ from egolap.data.statistics import Range, Statistics
 from egolap.errors import UserError
 from egolap.language import prompt, tokens
 
-STATISTICS_WINDOWS = 50_000  # percentiles are exact up to here, and taken from evenly spaced windows beyond
+STATISTICS_SAMPLES = 50_000  # percentiles are exact up to here, and taken from evenly spaced samples beyond
 BLOCK_FRAMES, BLOCK_BYTES = 1 << 15, 1 << 29  # an episode is worked on and written in blocks, which bound the memory
 # A tokenizer may need a token for each byte, and adds two: the start of the text, and a space before it.
 LONGEST_INSTRUCTION = (tokens.MAX_PROMPT_TOKENS - 2) - max(
@@ -35,7 +35,7 @@ INDEX_COLUMNS = {"episode", "split", "windows", "bytes", "digest"}
 
 
 class Entry(Settings):
-    """What became of one episode."""
+    """The outcome of writing one episode: its row of the index, or why it was skipped."""
 
     episode: int
     skipped: str = ""  # why, if it was
@@ -52,6 +52,7 @@ class Entry(Settings):
 
 
 def write_episode(episode: Episode, layout: Layout, folder: Path, heldout: bool) -> Entry:
+    """Cuts an episode into samples, and writes them with their images to the episode's file in `folder`."""
     _check_instructions(episode)
     frames, arms = episode.grippers.shape
     counts = collections.Counter(frames=frames)
@@ -72,43 +73,60 @@ def write_episode(episode: Episode, layout: Layout, folder: Path, heldout: bool)
 
 
 def store(folder: Path, episode: int, table: pa.Table) -> dict[str, Any]:
-    """Write an episode's file, and give its row of the index."""
+    """Writes `table` as an episode's file, and returns the index's columns that describe that file."""
     return _store_blocks(folder, episode, iter([table]))
 
 
 def file_digest(file: Path) -> str:
+    """Returns a file's checksum, without reading it into memory all at once."""
     hasher: Any = xxhash.xxh3_128
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, hasher).hexdigest()
 
 
 def finish(folder: Path, entries: Sequence[Entry], layout: Layout, **fields: Any) -> None:
-    skipped, kept = [each for each in entries if each.skipped], [each for each in entries if not each.skipped]
-    if not any(each.windows and each.split == "train" for each in kept):
+    """Completes a dataset whose episodes are written, with its index, statistics and metadata (plus `fields`)."""
+    skipped = [entry for entry in entries if entry.skipped]
+    kept = [entry for entry in entries if not entry.skipped]
+    if not any(entry.windows and entry.split == "train" for entry in kept):
         reason = skipped[0].skipped if skipped else "all are held out, idle or without hands"
         raise UserError(f"no window is left to train on: {reason}")
-    for entry in (entry for entry in kept if entry.arms != kept[0].arms):
-        raise UserError(f"episodes {kept[0].episode} and {entry.episode} differ in their arms")
+    for entry in kept:
+        if entry.arms != kept[0].arms:
+            raise UserError(f"episodes {kept[0].episode} and {entry.episode} differ in their arms")
     if skipped:
-        (folder / dataset.SKIPPED).write_text("".join(f"{each.skipped}\n" for each in skipped), encoding="utf-8")
-    cameras = [camera for camera in CAMERAS if any(camera in each.cameras for each in kept)]
-    counts = collections.Counter(
-        episodes_skipped=len(skipped), episodes_lacking_a_camera=sum(each.cameras != cameras for each in kept)
-    )
+        (folder / dataset.SKIPPED).write_text("".join(f"{entry.skipped}\n" for entry in skipped), encoding="utf-8")
+
+    cameras = [camera for camera in CAMERAS if any(camera in entry.cameras for entry in kept)]
+    lacking_a_camera = [entry for entry in kept if entry.cameras != cameras]
+    counts = collections.Counter(episodes_skipped=len(skipped), episodes_lacking_a_camera=len(lacking_a_camera))
     for entry in kept:
         counts.update(entry.counts)
-    index = pa.Table.from_pylist([each.model_dump(include=INDEX_COLUMNS) for each in kept])
-    category = layout.category or ("human" if layout.frame == "head" else ("one-arm", "two-arm")[kept[0].arms - 1])
+    index = pa.Table.from_pylist([entry.model_dump(include=INDEX_COLUMNS) for entry in kept])
     write_info(
-        folder, index, category=category, fps=kept[0].fps, frame=layout.frame, cameras=cameras, counts=dict(+counts),
-        statistics=_statistics(folder, dataset.split(folder, index, "train")), **fields,
-    )  # fmt: skip
+        folder,
+        index,
+        category=layout.category or _default_category(layout, kept[0].arms),
+        fps=kept[0].fps,
+        frame=layout.frame,
+        cameras=cameras,
+        counts={name: count for name, count in counts.items() if count > 0},
+        statistics=_statistics(folder, dataset.split(folder, index, "train")),
+        **fields,
+    )
 
 
 def write_info(folder: Path, index: pa.Table, **fields: Any) -> None:
+    """Writes a dataset's index, and then its metadata, which holds `fields` and the index's checksum."""
     pq.write_table(index, folder / dataset.INDEX)
     info = dataset.SetInfo(**fields, index_digest=xxhash.xxh3_128_hexdigest((folder / dataset.INDEX).read_bytes()))
     (folder / dataset.INFO).write_text(info.model_dump_json(indent=1), encoding="utf-8")
+
+
+def _default_category(layout: Layout, arms: int) -> str:
+    if layout.frame == "head":
+        return "human"
+    return "one-arm" if arms == 1 else "two-arm"
 
 
 def _check_instructions(episode: Episode) -> None:
@@ -128,7 +146,7 @@ def _check_instructions(episode: Episode) -> None:
 def _blocks(
     episode: Episode, layout: Layout, reel: Reel, heldout: bool, counts: collections.Counter[str]
 ) -> Iterator[pa.Table]:
-    """The episode's windows, a block at a time. Those that are left out are added to `counts`, by their reason."""
+    """Yields the episode's samples, a block at a time. Those left out are added to `counts`, by their reason."""
     unusable = {
         # A window that runs past the end is padded with stillness, which is no measured target.
         "frames_in_a_heldout_last_second": heldout & (episode.ticks + episode.fps > episode.ticks[-1]),
@@ -148,8 +166,12 @@ def _blocks(
 
 
 def _block(episode: Episode, layout: Layout, reel: Reel, starts: slice, keep: Bool[np.ndarray, " T"]) -> pa.Table:
-    states, chunks = windows.states(episode, starts), windows.chunks(episode, layout.frame, starts)
-    rows = np.flatnonzero(keep & ~windows.idle(states, chunks) if layout.drop_idle else keep)
+    """Builds the table of the samples that begin at `starts` and are marked in `keep`."""
+    states = windows.states(episode, starts)
+    chunks = windows.chunks(episode, layout.frame, starts)
+    if layout.drop_idle:
+        keep = keep & ~windows.idle(states, chunks)
+    rows = np.flatnonzero(keep)
     frames = (starts.start + rows).tolist()
 
     def texts(column: Sequence[str], places: Iterable[int] = frames) -> pa.Array:
@@ -187,6 +209,7 @@ def _store_blocks(folder: Path, episode: int, blocks: Iterator[pa.Table]) -> dic
 
 
 def _mean_ups(episode: Episode) -> list[list[float]]:
+    """Returns the mean of each tool's up axis, over evenly spaced frames."""
     states = windows.states(episode, slice(None, None, max(1, len(episode.ticks) // 64)))
     arms = states.reshape(len(states), -1, ARM_STATE)
     return np.cross(arms[..., 3:6], arms[..., 6:9]).mean(0).tolist()
@@ -197,21 +220,24 @@ def _rows(values: np.ndarray) -> pa.Array:
 
 
 def _statistics(folder: Path, train: dataset.Split) -> Statistics:
-    seen: dict[str, list[np.ndarray]] = {"state": [], "actions": []}
-    episodes, rows = train.locate(np.array(train.evenly_spaced(STATISTICS_WINDOWS)))
+    """Measures the percentiles of evenly spaced training samples, without reading their images."""
+    columns: dict[str, list[np.ndarray]] = {"state": [], "actions": []}
+    episodes, rows = train.locate(np.array(train.evenly_spaced(STATISTICS_SAMPLES)))
     for episode, places in itertools.groupby(zip(episodes.tolist(), rows.tolist(), strict=True), lambda x: x[0]):
         chosen = np.array([row for _, row in places])
         for block in _mapped_blocks(dataset.episode_file(folder, episode)):
             inside = chosen[(chosen >= 0) & (chosen < len(block))]
-            for name, parts in seen.items():
-                parts.append(block[name].values.to_numpy().reshape(-1, block[name].type.list_size)[inside])
-            chosen -= len(block)
-    states, actions = map(np.concatenate, seen.values())
+            for name, parts in columns.items():
+                values = block[name].values.to_numpy().reshape(-1, block[name].type.list_size)
+                parts.append(values[inside])
+            chosen -= len(block)  # now counted from the next block's start
+    states = np.concatenate(columns["state"])
+    actions = np.concatenate(columns["actions"])
     return Statistics(state=Range.of(states), actions=Range.of(actions.reshape(len(actions), CHUNK_STEPS, -1)))
 
 
 def _mapped_blocks(file: Path) -> Iterator[pa.RecordBatch]:
-    """Each has a mapping of its own, so that the pages of the last one are given back."""
+    """Yields a file's blocks. Each has a memory mapping of its own, so that the last one's pages are given back."""
     for number in itertools.count():
         with pa.memory_map(str(file)) as source:
             reader = pa.ipc.open_file(source)

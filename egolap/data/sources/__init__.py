@@ -12,7 +12,7 @@ ZARR_SIGNS = ("zarr.json", "obs_head_pose", "images.front_1")  # a store that is
 
 
 def open_source(location: files.PathLike) -> Source:
-    """A folder, one episode's file, or a hub name. The format is told by its files."""
+    """Opens a folder, one episode's file, or a hub name, with the reader for the format that its files show."""
     root = hub.fetch(location, "dataset")
     if (root / "meta/info.json").exists():
         from egolap.data.sources.lerobot import LeRobot
@@ -34,7 +34,8 @@ def open_source(location: files.PathLike) -> Source:
         from egolap.data.sources.egodex import EgoDex
 
         return EgoDex(root, tables)
-    if logs := [file for file in folders.with_suffix(root, ".mcap") if file.stem != "annotation"]:
+    logs = [file for file in folders.with_suffix(root, ".mcap") if file.stem != "annotation"]
+    if logs:
         _require("mcap_protobuf", "ABC")
         from egolap.data.sources.abc_mcap import AbcMcap
 
@@ -46,7 +47,7 @@ def open_source(location: files.PathLike) -> Source:
 
 
 def _is_zarr(place: Path) -> bool:
-    """EgoVerse's bucket names a store `<hash>.zarr`, and its downloader `<hash>`."""
+    """Returns whether `place` is a Zarr store. EgoVerse's bucket names one `<hash>.zarr`, its downloader `<hash>`."""
     return place.is_dir() and (place.suffix == ".zarr" or any((place / name).exists() for name in ZARR_SIGNS))
 
 

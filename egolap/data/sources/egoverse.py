@@ -19,30 +19,37 @@ TIMESTAMPS = "obs_rgb_timestamps_ns"
 
 
 class EgoVerse(Files):
+    """Reads EgoVerse's recordings."""
+
     FORMAT = "EgoVerse"
 
     def files(self, index: int, cameras: Collection[str]) -> list[Path]:
+        """Lists the metadata file of an episode's store, which stands for all of it."""
         return [self.episodes[index] / "zarr.json"]
 
     def read(self, index: int) -> Recording:
-        with reading(file := self.episodes[index], RuntimeError):
+        """Reads an episode. Arrays named `images.*` are its cameras, and the others its columns."""
+        file = self.episodes[index]
+        with reading(file, RuntimeError):
             group = zarr.open_group(file, mode="r")
-            facts: dict[str, Any] = dict(group.attrs)
+            attributes: dict[str, Any] = dict(group.attrs)
             arrays: dict[str, Any] = {
                 entry.name: group[entry.name] for entry in folders.entries(file) if (entry / "zarr.json").exists()
             }
             arrays = {name: each for name, each in arrays.items() if isinstance(each, zarr.Array)}
-            _check_keypoint_order(file, str(facts.get("embodiment", "")), arrays)
-            frames = int(facts["total_frames"])
-            instructions = [str(facts.get("task_description") or facts.get("task_name") or "")] * frames
-            for note in map(json.loads, arrays.pop("annotations")[:] if "annotations" in arrays else ()):
-                for frame in range(max(0, note["start_idx"]), min(frames, note["end_idx"])):
-                    instructions[frame] = str(note["text"])
+            _check_keypoint_order(file, str(attributes.get("embodiment", "")), arrays)
+            frames = int(attributes["total_frames"])
+            task = attributes.get("task_description") or attributes.get("task_name") or ""
+            instructions = [str(task)] * frames
+            if "annotations" in arrays:
+                for note in map(json.loads, arrays.pop("annotations")[:]):
+                    for frame in range(max(0, note["start_idx"]), min(frames, note["end_idx"])):
+                        instructions[frame] = str(note["text"])
             cameras = {name: arrays.pop(name) for name in list(arrays) if name.startswith("images.")}
             stamps: Any = arrays[TIMESTAMPS][:frames].ravel() if TIMESTAMPS in arrays else ()
             return Recording(
                 frames=frames,
-                fps=float(facts["fps"]),
+                fps=float(attributes["fps"]),
                 columns={name: functools.partial(_column, file, array, frames) for name, array in arrays.items()},
                 cameras={name: functools.partial(_pictures, file, array, frames) for name, array in cameras.items()},
                 instructions=instructions,
@@ -51,7 +58,7 @@ class EgoVerse(Files):
 
 
 def _check_keypoint_order(file: Path, embodiment: str, names: Collection[str]) -> None:
-    """An Aria store has its keypoints in MANO's order only if it keeps Aria's own beside them."""
+    """Refuses an Aria store that lacks Aria's own keypoints, since its others are then not in MANO's order."""
     from_aria = embodiment.lower().startswith("aria") or "obs_eye_gaze" in names
     for side in ("left", "right"):
         if from_aria and f"{side}.obs_keypoints" in names and f"{side}.obs_aria_keypoints" not in names:

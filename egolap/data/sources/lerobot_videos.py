@@ -18,7 +18,7 @@ SLACK_FRAMES = 1.5
 
 
 class Span(NamedTuple):
-    """An episode in a video file, by the listing."""
+    """An episode's length in rows, and its times in a video file, as the metadata lists them."""
 
     rows: int
     start_s: float = 0.0
@@ -26,7 +26,7 @@ class Span(NamedTuple):
 
 
 class Place(NamedTuple):
-    """A span, and what the others in its file say about it."""
+    """An episode's span, and how it lies among the other episodes of its video file."""
 
     span: Span
     rows_before: int
@@ -36,39 +36,47 @@ class Place(NamedTuple):
 
 
 def places(spans: dict[int, Span], fps: float) -> dict[int, Place]:
-    """For the episodes of one file."""
+    """Locates each of the episodes that share one video file."""
     order = sorted(spans, key=lambda index: (spans[index].start_s, spans[index].end_s))
     rows, starts, ends = np.array([spans[index] for index in order]).T
     before = np.cumsum([0, *rows], dtype=int).tolist()
     overlaps = np.pad((ends[:-1] - starts[1:]) * fps > SLACK_FRAMES, 1)
-    return {
-        index: Place(spans[index], before[k], before[-1], ends.max(), overlaps[k] or overlaps[k + 1])
-        for k, index in enumerate(order)
-    }
+    found = {}
+    for k, index in enumerate(order):
+        found[index] = Place(
+            span=spans[index],
+            rows_before=before[k],
+            rows_in_file=before[-1],
+            last_end_s=ends.max(),
+            clashes=overlaps[k] or overlaps[k + 1],
+        )
+    return found
 
 
 def pictures(file: Path, place: Place, fps: float, times_s: Float[np.ndarray, " T"], size: int) -> Iterator[bytes]:
-    """A JPEG for each row, whose times count from the episode's start. Spare frames at the end follow them."""
-    line, span = video.timeline(file), place.span
+    """Returns a JPEG for each row, and then any spare frames at the end. `times_s` count from the episode's start."""
+    timeline = video.timeline(file)
+    span = place.span
     alone = place.rows_in_file == span.rows and not span.start_s
-    if alone and len(line.ticks) <= span.rows + 1:
+    if alone and len(timeline.ticks) <= span.rows + 1:
         return video.pictures(file, size)  # the writer counts these against the rows
-    if len(line.ticks) == place.rows_in_file:
-        return video.pictures(file, size, line.ticks[place.rows_before : place.rows_before + span.rows])
+    if len(timeline.ticks) == place.rows_in_file:
+        return video.pictures(file, size, timeline.ticks[place.rows_before : place.rows_before + span.rows])
 
-    slack, length_s = SLACK_FRAMES / fps, span.end_s - span.start_s
+    slack = SLACK_FRAMES / fps
+    length_s = span.end_s - span.start_s
     if not span.end_s:
         fits = place.rows_in_file == span.rows
     elif length_s > span.rows / fps + slack:  # either leftover frames, or times that have drifted past the file's end
-        fits = place.last_end_s <= line.seconds[-1] + 1 / fps + slack
+        fits = place.last_end_s <= timeline.seconds[-1] + 1 / fps + slack
     else:
         fits = length_s >= span.rows / fps - slack
-    if fits and span.end_s and abs(length_s - span.rows / fps) <= slack and line.runs_at(fps):
+    if fits and span.end_s and abs(length_s - span.rows / fps) <= slack and timeline.runs_at(fps):
         times_s = np.arange(span.rows) / fps  # the span has a frame for each row
     wanted_s = span.start_s + times_s
-    chosen = line.nearest(wanted_s)
-    if place.clashes or not fits or np.abs(line.seconds[chosen] - wanted_s).max() > 0.75 / fps:
+    chosen = timeline.nearest(wanted_s)
+    if place.clashes or not fits or np.abs(timeline.seconds[chosen] - wanted_s).max() > 0.75 / fps:
         raise UserError(
-            f"{file} has {len(line.ticks)} frames for {place.rows_in_file} rows, and its timestamps do not fit"
+            f"{file} has {len(timeline.ticks)} frames for {place.rows_in_file} rows, and its timestamps do not fit"
         )
-    return video.pictures(file, size, line.ticks[chosen])
+    return video.pictures(file, size, timeline.ticks[chosen])

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import struct
 import zlib
 from collections.abc import Collection, Iterator, Sequence
@@ -16,16 +17,19 @@ from egolap.data import images
 from egolap.data.sources.source import Recording, Source, reading
 from egolap.errors import UserError
 
-HEADER, CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
-SHARDS = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+HEADER = struct.Struct("<QI")  # a record's size, and that size's checksum
+CHECKSUM = struct.Struct("<I")
 INSTRUCTIONS = (
-    "language_instruction", "language_instruction_2", "language_instruction_3", "natural_language_instruction",
+    "language_instruction",
+    "language_instruction_2",
+    "language_instruction_3",
+    "natural_language_instruction",
     "observation/natural_language_instruction",
-)  # fmt: skip
+)
 
 
 class Rlds(Source):
-    """Only the `train` split is read, since others may repeat its episodes. egolap holds out its own."""
+    """Reads an RLDS dataset's `train` split. Other splits may repeat its episodes, and egolap holds out its own."""
 
     FORMAT = "RLDS"
 
@@ -33,16 +37,15 @@ class Rlds(Source):
         self.root = root
         with reading(root / "features.json"):
             features = dict(_features(json.loads((root / "features.json").read_bytes()), ""))
-            self._steps = {key[6:]: each for key, each in features.items() if key.startswith("steps/")}
+            self._steps = {
+                key.removeprefix("steps/"): each for key, each in features.items() if key.startswith("steps/")
+            }
         with reading(root / "dataset_info.json"):
             info = json.loads((root / "dataset_info.json").read_bytes())
             split, *others = sorted(info["splits"], key=lambda each: each["name"] != "train")
             self._starts = np.cumsum([0, *map(int, split["shardLengths"])])
-            count, fields = len(self._starts) - 1, {"DATASET": info["name"], "SPLIT": split["name"]}
-            names = (
-                SHARDS.format(**fields, FILEFORMAT="tfrecord", SHARD_X_OF_Y=f"{i:05d}-of-{count:05d}")
-                for i in range(count)
-            )
+            count = len(self._starts) - 1
+            names = [f"{info['name']}-{split['name']}.tfrecord-{i:05d}-of-{count:05d}" for i in range(count)]
             self._shards = [root / Path(name).name for name in names]
             self.notes = [
                 f"the split '{each['name']}' ({sum(map(int, each['shardLengths']))} episodes) is not read"
@@ -52,18 +55,23 @@ class Rlds(Source):
         self._offsets = functools.lru_cache(64)(_offsets)
 
     def files(self, index: int, cameras: Collection[str]) -> list[Path]:
+        """Lists the one shard that holds an episode."""
         return [self._shards[self._shard(index)]]
 
     def read(self, index: int) -> Recording:
-        file = self._shards[shard := self._shard(index)]
+        """Reads an episode. RLDS records no frame rate."""
+        shard = self._shard(index)
+        file = self._shards[shard]
         with reading(file, message.DecodeError, struct.error), file.open("rb") as stream:
-            records, listed = self._offsets(file), self._starts[shard + 1] - self._starts[shard]
+            records = self._offsets(file)
+            listed = self._starts[shard + 1] - self._starts[shard]
             if len(records) > listed:
                 raise UserError(f"{file} has {len(records)} episodes, but dataset_info.json says {listed}; correct it")
             start, size = records[index - self._starts[shard]]
             stream.seek(start)
             payload = stream.read(size)
-            if CHECKSUM.unpack(stream.read(CHECKSUM.size))[0] != _masked_crc(payload):
+            (checksum,) = CHECKSUM.unpack(stream.read(CHECKSUM.size))
+            if checksum != _masked_crc(payload):
                 raise ValueError("a record's checksum differs")
             stored = {
                 entry.key.removeprefix("steps/"): _values(entry.value)
@@ -71,7 +79,7 @@ class Rlds(Source):
             }
             steps = {key: each for key, each in self._steps.items() if key in stored}
             frames = min(len(stored[key]) for key in steps if stored[key])  # some feature has one value a step
-        texts = [[text.decode(errors="replace") for text in stored[key]] for key in INSTRUCTIONS if key in steps]
+        wordings = [stored[key] for key in INSTRUCTIONS if key in steps]
         return Recording(
             frames=frames,
             fps=None,
@@ -81,14 +89,21 @@ class Rlds(Source):
                 if each.get("tensor", {}).get("dtype", "string") != "string"
             },
             cameras={key: functools.partial(_pictures, file, stored[key]) for key in steps if "image" in steps[key]},
-            instructions=[next(filter(str.strip, said), "") for said in zip(*texts, strict=False)] or [""] * frames,
+            instructions=[_first_wording(step) for step in zip(*wordings, strict=False)] or [""] * frames,
         )
 
     def _shard(self, index: int) -> int:
         return int(np.searchsorted(self._starts, index, side="right")) - 1
 
 
+def _first_wording(wordings: Sequence[bytes]) -> str:
+    """Returns the first of a step's instructions that is not blank."""
+    texts = [wording.decode(errors="replace") for wording in wordings]
+    return next(filter(str.strip, texts), "")
+
+
 def _features(node: dict[str, Any], name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields the leaves of `features.json`, by their paths."""
     if "featuresDict" in node:
         for key, child in node["featuresDict"]["features"].items():
             yield from _features(child, f"{name}/{key}".lstrip("/"))
@@ -99,19 +114,23 @@ def _features(node: dict[str, Any], name: str) -> Iterator[tuple[str, dict[str, 
 
 
 def _offsets(file: Path) -> list[tuple[int, int]]:
-    """Where each record's payload starts, and its size."""
+    """Lists where each record's payload starts, and its size, up to the first damaged header."""
     found = []
     with file.open("rb") as stream:
-        while len(header := stream.read(HEADER.size)) == HEADER.size:
+        while True:
+            header = stream.read(HEADER.size)
+            if len(header) < HEADER.size:
+                break
             size, checksum = HEADER.unpack(header)
             if checksum != _masked_crc(header[:8]):
                 break
             found.append((stream.tell(), size))
-            stream.seek(size + CHECKSUM.size, 1)
+            stream.seek(size + CHECKSUM.size, os.SEEK_CUR)
     return found
 
 
 def _masked_crc(content: bytes) -> int:
+    """Computes TFRecord's checksum, which is a rotated and offset CRC-32C."""
     crc = google_crc32c.value(content)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
@@ -121,9 +140,12 @@ def _values(feature: Any) -> Sequence[Any]:
 
 
 def _numbers(values: Sequence[Any], tensor: dict[str, Any], frames: int) -> np.ndarray:
-    if (encoding := tensor.get("encoding", "none")) == "none":
+    encoding = tensor.get("encoding", "none")
+    if encoding == "none":
         return np.array(values).reshape(frames, -1)
-    return np.stack([np.frombuffer(zlib.decompress(x) if encoding == "zlib" else x, tensor["dtype"]) for x in values])
+    if encoding == "zlib":
+        values = [zlib.decompress(value) for value in values]
+    return np.stack([np.frombuffer(value, tensor["dtype"]) for value in values])
 
 
 def _pictures(file: Path, encoded: Sequence[bytes], size: int) -> list[bytes]:
@@ -133,7 +155,7 @@ def _pictures(file: Path, encoded: Sequence[bytes], size: int) -> list[bytes]:
 
 @functools.cache
 def _example_class() -> Any:
-    """`tf.train.Example`, declared here so that TensorFlow is not needed."""
+    """Builds the class of `tf.train.Example`, which is declared here so that TensorFlow is not needed."""
     kind = descriptor_pb2.FieldDescriptorProto
     messages: dict[str, list[tuple[str, Any, bool]]] = {
         "BytesList": [("value", kind.TYPE_BYTES, True)],

@@ -1,4 +1,4 @@
-"""What every reader gives."""
+"""The interface of a recording's reader, and the record that it returns."""
 
 import abc
 import contextlib
@@ -30,6 +30,8 @@ class Recording:
 
 
 class Source(abc.ABC):
+    """A reader of one recording, whose episodes are numbered by `indices`."""
+
     FORMAT: ClassVar[str]
     root: Path
     indices: Sequence[int]
@@ -39,31 +41,33 @@ class Source(abc.ABC):
     stamp = ""  # changes when metadata that all episodes share does
 
     @abc.abstractmethod
-    def read(self, index: int) -> Recording: ...
+    def read(self, index: int) -> Recording:
+        """Reads one episode."""
 
     @abc.abstractmethod
     def files(self, index: int, cameras: Collection[str]) -> list[Path]:
-        """Those that an episode needs, whether or not they exist."""
+        """Lists the files that an episode needs for its poses and `cameras`, whether or not they exist."""
 
 
 class Files(Source):
-    """A file for each episode, numbered in the order of their paths."""
+    """A source with one file for each episode, numbered in the order of their paths."""
 
     def __init__(self, root: Path, episodes: list[Path]) -> None:
         self.root, self.episodes, self.indices = root, episodes, range(len(episodes))
 
     def files(self, index: int, cameras: Collection[str]) -> list[Path]:
+        """Lists the episode's one file."""
         return [self.episodes[index]]
 
 
 @contextlib.contextmanager
 def reading(file: Path, *errors: type[Exception]) -> Iterator[None]:
-    """A library's complaint about a file, as one line."""
-    complaints: tuple[type[Exception], ...] = (OSError, ValueError, LookupError, TypeError, *errors)
+    """Turns a library's error about `file` into a one-line `UserError`. `errors` are further types to catch."""
+    caught: tuple[type[Exception], ...] = (OSError, ValueError, LookupError, TypeError, *errors)
     try:
         yield
     except (FileNotFoundError, NotADirectoryError):
         raise UserError(f"{file} is missing; complete the download") from None
-    except complaints as error:
+    except caught as error:
         reason = " ".join(f"{type(error).__name__}: {error}".split())
         raise UserError(f"{file} is damaged ({reason:.160}); fetch it again") from None
