@@ -1,4 +1,4 @@
-"""The messages of openpi's and LAP's clients, as a policy's requests."""
+"""Translates between the messages of openpi's and LAP's clients and a policy's requests and answers."""
 
 from typing import Annotated, Any
 
@@ -13,18 +13,26 @@ from egolap.language.prompt import FRAME_NAMES
 from egolap.policy import Answer, Mode, Policy, Request
 
 IMAGE_KEYS: dict[str, Camera] = {
-    "base_0_rgb": "base", "left_wrist_0_rgb": "left_wrist", "right_wrist_0_rgb": "right_wrist",
-    "base": "base", "left_wrist": "left_wrist", "right_wrist": "right_wrist",
-    "exterior_image_1_left": "base", "wrist_image_left": "left_wrist",  # openpi's DROID client
-    "image": "base", "wrist_image": "left_wrist",  # and its LIBERO client
-}  # fmt: skip
-MATRICES = 18  # numbers in two arms' rotations, which are no picture
+    "base_0_rgb": "base",
+    "left_wrist_0_rgb": "left_wrist",
+    "right_wrist_0_rgb": "right_wrist",
+    "base": "base",
+    "left_wrist": "left_wrist",
+    "right_wrist": "right_wrist",
+    # openpi's DROID client
+    "exterior_image_1_left": "base",
+    "wrist_image_left": "left_wrist",
+    # openpi's LIBERO client
+    "image": "base",
+    "wrist_image": "left_wrist",
+}
+ROTATION_VALUES = 18  # in two arms' rotation matrices, which have an image's shape but are not one
 DROID_STATE = ("joint_position", "gripper_position")
 FRAMES = {words: frame for frame, words in FRAME_NAMES.items()}
 
 
 class Message(pydantic.BaseModel):
-    """Other keys are ignored, as openpi does, unless they hold a picture."""
+    """The fields of a client's request. Other keys are ignored, as openpi does, unless they hold an image."""
 
     prompt: str
     observation: dict[str, Any] = {}
@@ -35,7 +43,7 @@ class Message(pydantic.BaseModel):
 
 
 def metadata(policy: Policy) -> dict[str, Any]:
-    """What a client is told first. An imported checkpoint does not record its rows a second."""
+    """Builds the first message that a client gets. An imported checkpoint does not record its rows a second."""
     steps = policy.metadata.model.expert.steps
     robots = {
         name: {
@@ -51,6 +59,7 @@ def metadata(policy: Policy) -> dict[str, Any]:
 
 
 def read_request(frame: bytes | str) -> tuple[Request, Mode | None]:
+    """Decodes and checks a client's message, and returns the request and the kind of text that it asks for."""
     try:
         fields = wire.decode(frame) if isinstance(frame, bytes) else None
     except (ValueError, TypeError, LookupError, OverflowError, SyntaxError, msgpack.UnpackException):
@@ -60,7 +69,8 @@ def read_request(frame: bytes | str) -> tuple[Request, Mode | None]:
     try:
         message = Message.model_validate(fields)
     except pydantic.ValidationError as error:
-        raise UserError("{loc[0]}: {msg}".format_map(error.errors(include_input=False)[0])) from None
+        first = error.errors(include_input=False)[0]
+        raise UserError(f"{first['loc'][0]}: {first['msg']}") from None
     values = {str(key).removeprefix("observation/"): value for key, value in fields.items()} | message.observation
     images = _images(values)
     if message.frame_description not in (None, *FRAMES):
@@ -70,19 +80,19 @@ def read_request(frame: bytes | str) -> tuple[Request, Mode | None]:
 
 
 def write_reply(answer: Answer) -> dict[str, Any]:
-    """LAP's clients look for the language action under `reasoning`."""
+    """Converts an answer to a reply's fields. LAP's clients look for the language action under `reasoning`."""
     return answer._asdict() | {"reasoning": answer.language_action}
 
 
 def _images(values: dict[str, Any]) -> dict[Camera, Any]:
-    """The pictures by camera. One that would go unused is a mistake."""
+    """Collects a message's images by camera, and refuses one that would go unused."""
     images: dict[Camera, Any] = {}
     for key, value in values.items():
         if key in IMAGE_KEYS and value is not None:
             if IMAGE_KEYS[key] in images:
                 raise UserError(f"{key} is a second image for the {IMAGE_KEYS[key]} camera; send one")
             images[IMAGE_KEYS[key]] = value
-        elif isinstance(value, np.ndarray) and value.ndim == 3 and 3 in value.shape and value.size > MATRICES:
+        elif isinstance(value, np.ndarray) and value.ndim == 3 and 3 in value.shape and value.size > ROTATION_VALUES:
             raise UserError(f"{key:.80} is no camera; use base_0_rgb, left_wrist_0_rgb or right_wrist_0_rgb")
     return images
 

@@ -1,4 +1,4 @@
-"""`egolap serve`. Each client has a thread."""
+"""`egolap serve`: a websocket server for a policy, with one thread for each client."""
 
 import contextlib
 import hmac
@@ -37,7 +37,7 @@ def serve(
     top_speed: float | None = None,
     top_turn_rate: float | None = None,
 ) -> None:
-    """Serves until SIGINT or SIGTERM. The port is claimed at once, and listens when the model is compiled."""
+    """Serves a checkpoint until SIGINT or SIGTERM. The port is bound at once, and listens after compilation."""
     with _bind(host, port, token) as listener:
         policy = Policy(checkpoint, precision, seed, embodiment, top_speed=top_speed, top_turn_rate=top_turn_rate)
         policy.compile()
@@ -58,7 +58,7 @@ def serve(
 
 
 def listen(listener: socket.socket, handler: "Handler") -> server.Server:
-    """A websocket server on a bound socket."""
+    """Makes a websocket server on a bound socket. The caller runs it."""
     listener.listen()
     return server.serve(
         handler.converse,
@@ -76,12 +76,13 @@ def listen(listener: socket.socket, handler: "Handler") -> server.Server:
 
 
 def _stop(running: server.Server, clients: Clients) -> None:
-    clients.dismiss()
+    clients.close_all()
     running.shutdown()
     clients.wait()
 
 
 def _bind(host: str, port: int, token: str) -> socket.socket:
+    """Binds the port. Without a token, only a loopback address is allowed."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if not token and not ipaddress.ip_address(address[0]).is_loopback:
@@ -98,32 +99,38 @@ class Handler:
     """Admits clients, and answers their requests."""
 
     def __init__(self, policy: Policy, token: str, clients: Clients) -> None:
-        self._policy, self.token, self._clients = policy, token, clients
+        self._policy = policy
+        self.token = token
+        self._clients = clients
 
     def admit(self, connection: server.ServerConnection, request: Request) -> Response | None:
+        """Answers a health check, or refuses a bad token or a client too many. None lets the handshake go on."""
         if request.path == "/healthz":
             return connection.respond(HTTPStatus.OK, "OK\n")
         given = "".join(request.headers.get_all("Authorization")).encode(errors="surrogateescape")
         if self.token and not hmac.compare_digest(given, f"Api-Key {self.token}".encode()):
             return connection.respond(HTTPStatus.UNAUTHORIZED, "give the server's token as the client's api_key\n")
-        if not self._clients.peer(cast(Connection, connection)):
+        if not self._clients.admit(cast(Connection, connection)):
             return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, f"{self._clients.places} clients are connected\n")
         return None
 
     def converse(self, client: server.ServerConnection) -> None:
-        """The server speaks first. An error is a text frame, and the connection stays open."""
+        """Sends a client the metadata, and then answers its requests until it leaves.
+
+        An error is sent as a text frame, and the connection stays open.
+        """
         previous: dict[str, float] = {}
         with contextlib.suppress(ConnectionClosed):
             client.send(wire.pack(protocol.metadata(self._policy)))
             for frame in client:
                 start = time.perf_counter()
                 client.send(self._reply(frame, start, previous))
-                previous = {"prev_total_ms": _since(start)}
+                previous = {"prev_total_ms": _ms_since(start)}
 
     def _reply(self, frame: bytes | str, start: float, previous: dict[str, float]) -> bytes | str:
         try:
             request, mode = protocol.read_request(frame)
-            began = time.perf_counter()
+            policy_start = time.perf_counter()
             (answer,) = self._policy.answer([request], mode)
         except UserError as error:
             return str(error)
@@ -131,11 +138,11 @@ class Handler:
             log.exception("a request failed")
             return "the request failed; see the server's log"
         timings = {
-            "policy_timing": {"infer_ms": _since(began)},
-            "server_timing": {"infer_ms": _since(start)} | previous,
+            "policy_timing": {"infer_ms": _ms_since(policy_start)},
+            "server_timing": {"infer_ms": _ms_since(start)} | previous,
         }
         return wire.pack(protocol.write_reply(answer) | timings)
 
 
-def _since(start: float) -> float:
+def _ms_since(start: float) -> float:
     return 1000 * (time.perf_counter() - start)

@@ -1,4 +1,4 @@
-"""`egolap codec`: making, opening and measuring what turns chunks into tokens."""
+"""`egolap codec`: training, opening and measuring action tokenizers, which turn action chunks into tokens."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,26 +20,37 @@ from egolap.targets.fast import Chunk
 
 KINDS: dict[str, type[fast.Fast | oat.Oat]] = {"fast": fast.Fast, "oat": oat.Oat}
 RECIPE = "recipe.txt"  # a digest of the settings and the data
-MEASURED_CHUNKS, BATCH = 8192, 256
+MEASURED_CHUNKS = 8192
+BATCH = 256
 
 
 class ActionTokenizer(Protocol):
+    """Converts normalised action chunks to discrete codes, and back."""
+
     size: int  # how many codes there are
     files: Mapping[str, bytes]
 
-    def encode(self, chunks: Sequence[Chunk]) -> list[list[int]]: ...
+    def encode(self, chunks: Sequence[Chunk]) -> list[list[int]]:
+        """Encodes each chunk as a list of codes."""
 
-    def decode(self, codes: Sequence[Sequence[int]], columns: int) -> Float[np.ndarray, "B steps action"]: ...
+    def decode(self, codes: Sequence[Sequence[int]], columns: int) -> Float[np.ndarray, "B steps action"]:
+        """Decodes each list of codes to a chunk of `columns` columns."""
 
 
 def open_codec(source: files.PathLike, kinds: Sequence[str] = tuple(KINDS)) -> ActionTokenizer:
-    """From a folder or a hub name. Only data is read: the code that comes with a released tokenizer never runs."""
+    """Opens an action tokenizer from a folder or a hub name, as the first of `kinds` whose files are there.
+
+    Only data is read: the code that comes with a released tokenizer never runs.
+    """
     wanted = [name for kind in kinds for name in KINDS[kind].FILES]
     folder = files.path(hub.fetch(source, "model", wanted) if files.is_local(source) else source)
-    for kind in (KINDS[kind] for kind in kinds if all((folder / name).exists() for name in KINDS[kind].FILES)):
-        content = {name: (folder / name).read_bytes() for name in kind.FILES}
+    for kind in kinds:
+        tokenizer_class = KINDS[kind]
+        if not all((folder / name).exists() for name in tokenizer_class.FILES):
+            continue
+        content = {name: (folder / name).read_bytes() for name in tokenizer_class.FILES}
         try:
-            return kind(content)
+            return tokenizer_class(content)
         except Exception as error:  # which is all that `tokenizers` raises
             raise UserError(f"the codec {source} is damaged ({error!s:.100}); make or fetch it again") from None
     needs = ", or ".join(" and ".join(KINDS[kind].FILES) for kind in kinds)
@@ -47,52 +58,80 @@ def open_codec(source: files.PathLike, kinds: Sequence[str] = tuple(KINDS)) -> A
 
 
 def save(content: Mapping[str, bytes], folder: files.PathLike) -> None:
+    """Writes an action tokenizer's files to `folder`."""
     files.path(folder).mkdir(exist_ok=True)
     for name, each in content.items():
         files.write_atomic(files.path(folder) / name, each)
 
 
 def make(config: FastConfig | OatConfig, data: files.PathLike, out: files.PathLike) -> None:
-    """The same call resumes, and does nothing once the codec is whole."""
-    out, dataset = files.local(out), Mixture(data)
+    """Trains an action tokenizer on `data`. The same call resumes, and does nothing once `out` is complete."""
+    out = files.local(out)
+    dataset = Mixture(data)
     recipe = xxhash.xxh3_64_hexdigest((config.model_dump_json() + dataset.digest).encode())
     if (out / RECIPE).is_file() and (out / RECIPE).read_text() == recipe:
         return
     dataset.verify()
     with files.work_folder(out) as work:
-        chunks = [chunk for chunk, _ in _chunks(dataset, dataset.train, config.chunks)]
+        chunks = [chunk for chunk, _ in _normalised_chunks(dataset, dataset.train, config.chunks)]
         made = fast.fit(config, chunks) if isinstance(config, FastConfig) else oat.train(config, chunks, work / recipe)
         save(made | {RECIPE: recipe.encode()}, work / config.COMMAND)
         files.publish(work / config.COMMAND, out)
 
 
 def measure(source: files.PathLike, data: files.PathLike) -> dict[str, Any]:
-    """Root mean square errors of held-out chunks after a round trip."""
-    codec, dataset = open_codec(source), Mixture(data)
-    lengths, squares, by_tokens = list[int](), [], dict[int, list[float]]()
-    for scale, group in itertools.groupby(_chunks(dataset, dataset.heldout, MEASURED_CHUNKS), lambda each: each[1]):
-        while chunks := [chunk for chunk, _ in itertools.islice(group, BATCH)]:
-            codes, columns = codec.encode(chunks), len(scale.low)
-            errors = codec.decode(codes, columns) - chunks
-            physical = (errors * np.subtract(scale.high, scale.low) / 2).reshape(len(chunks), -1, ARM_ACTION) ** 2
-            parts = np.add.reduceat(physical, [0, 3, 6], axis=-1).mean(1) * [1000**2, np.degrees(1) ** 2, 1]
-            squares += np.column_stack([(errors**2).mean((1, 2)), parts]).tolist()
-            lengths += map(len, codes)
-            for kept in range(1, len(codes[0]) + 1) if isinstance(codec, oat.Oat) else ():
-                errors = codec.decode([row[:kept] for row in codes], columns) - chunks
-                by_tokens.setdefault(kept, []).extend((errors**2).mean((1, 2)))
+    """Measures an action tokenizer's token counts and root mean square errors, on a round trip of held-out chunks."""
+    tokenizer = open_codec(source)
+    dataset = Mixture(data)
+    lengths: list[int] = []
+    squared_errors: list[list[float]] = []
+    by_prefix_length: dict[int, list[float]] = {}
+    for chunks, scale in _batches(_normalised_chunks(dataset, dataset.heldout, MEASURED_CHUNKS)):
+        columns = len(scale.low)
+        codes = tokenizer.encode(chunks)
+        lengths += map(len, codes)
+        squared_errors += _mean_squared_errors(tokenizer.decode(codes, columns) - chunks, scale).tolist()
+        if isinstance(tokenizer, oat.Oat):  # any prefix of its tokens decodes
+            for length in range(1, len(codes[0]) + 1):
+                errors = tokenizer.decode([row[:length] for row in codes], columns) - chunks
+                by_prefix_length.setdefault(length, []).extend((errors**2).mean((1, 2)))
     if not lengths:
         raise UserError(f"{data} has no held-out second of motion; prepare it with a smaller holdout_every")
+
+    result: dict[str, Any] = {
+        "codes": tokenizer.size,
+        "chunks": len(lengths),
+        "tokens": np.mean(lengths),
+        "most_tokens": max(lengths),
+    }
     names = ("normalised_error", "translation_mm", "rotation_deg", "gripper_error")
-    result = {"codes": codec.size, "chunks": len(lengths), "tokens": np.mean(lengths), "most_tokens": max(lengths)}
-    result |= dict(zip(names, np.sqrt(np.mean(squares, axis=0)).tolist(), strict=True))
-    ordered = {str(kept): float(np.mean(each) ** 0.5) for kept, each in by_tokens.items()}
-    return result | ({"error_by_tokens": ordered} if ordered else {})
+    result |= dict(zip(names, np.sqrt(np.mean(squared_errors, axis=0)).tolist(), strict=True))
+    if by_prefix_length:
+        result["error_by_tokens"] = {
+            str(length): float(np.mean(squares) ** 0.5) for length, squares in by_prefix_length.items()
+        }
+    return result
 
 
-def _chunks(dataset: Mixture, part: ConcatenatedSplit, count: int) -> Iterator[tuple[Chunk, Range]]:
-    """Normalised as in pre-training."""
+def _mean_squared_errors(errors: Float[np.ndarray, "B steps action"], scale: Range) -> Float[np.ndarray, "B 4"]:
+    """Returns each chunk's mean squared error: normalised, and then in mm², degrees² and the gripper's units."""
+    normalised = (errors**2).mean((1, 2))
+    physical = (errors * scale.span / 2).reshape(len(errors), -1, ARM_ACTION)
+    by_part = np.add.reduceat(physical**2, [0, 3, 6], axis=-1)  # sums over x, y, z; the three angles; the gripper
+    return np.column_stack([normalised, by_part.mean(1) * [1000**2, np.degrees(1) ** 2, 1]])
+
+
+def _batches(chunks: Iterator[tuple[Chunk, Range]]) -> Iterator[tuple[list[Chunk], Range]]:
+    """Groups consecutive chunks that were normalised by the same range, at most `BATCH` at a time."""
+    for scale, group in itertools.groupby(chunks, key=lambda pair: pair[1]):
+        while batch := [chunk for chunk, _ in itertools.islice(group, BATCH)]:
+            yield batch, scale
+
+
+def _normalised_chunks(dataset: Mixture, split: ConcatenatedSplit, count: int) -> Iterator[tuple[Chunk, Range]]:
+    """Yields evenly spaced chunks, normalised as in pre-training, each with the range that normalised it."""
     robots = contract.robots_for_datasets(contract.adapt({}, dataset), dataset)
-    for window in map(part.__getitem__, part.evenly_spaced(count)):
-        scale = robots[window.dataset].statistics.actions
-        yield scale.normalise(window.actions), scale
+    for position in split.evenly_spaced(count):
+        sample = split[position]
+        scale = robots[sample.dataset].statistics.actions
+        yield scale.normalise(sample.actions), scale
