@@ -1,4 +1,4 @@
-"""`egolap annotate`: a copy of a set, with model-labelled reasoning on its training episodes."""
+"""`egolap annotate`: copies a dataset, with model-labelled reasoning on its training episodes."""
 
 import bisect
 import collections
@@ -28,20 +28,28 @@ MAX_UNUSABLE = 20  # replies in a row; beyond that, the model cannot do the job 
 
 
 def annotate(source: files.PathLike, out: files.PathLike, config: AnnotatorConfig) -> dict[str, Any]:
-    dataset, out, annotator = Dataset(source), files.local(out), Annotator(config)
+    """Labels the dataset at `source`, writes the labelled copy to `out`, and returns a summary.
+
+    Replies are stored beside `out` as they arrive, so the same call resumes without asking for them again.
+    """
+    dataset = Dataset(source)
+    out = files.local(out)
+    annotator = Annotator(config)
     dataset.verify()
     files.check_free(out)
     out.parent.mkdir(parents=True, exist_ok=True)
     file = out.with_name(f"{out.name}.labels.sqlite")
     questions = {name: QUESTIONS[name] for name in config.labels}
     request = [dataset.digest, config.model, config.stride_seconds]
-    columns, counts, credit = dict[str, Labels](), collections.Counter[str](), f"model-labelled by {config.model}"
+    columns: dict[str, Labels] = {}
+    counts: collections.Counter[str] = collections.Counter()
+    credit = f"model-labelled by {config.model}"
     credits: dict[str, Any] = {"rationale_source": credit} if "rationale" in questions else {}
     if "grounding" in questions:
         credits["notes"] = [*dataset.info.notes, f"subtasks and boxes are {credit}"]
 
     def texts(episode: int, frames: list[int]) -> dict[str, list[str]]:
-        return {name: _spread(labels.of(episode, name), frames) for name, labels in columns.items()}
+        return {name: _labels_by_frame(labels.of(episode, name), frames) for name, labels in columns.items()}
 
     try:
         with filelock.FileLock(f"{file}.lock", timeout=0), contextlib.ExitStack() as stack:
@@ -60,23 +68,27 @@ def annotate(source: files.PathLike, out: files.PathLike, config: AnnotatorConfi
 def _label(
     dataset: Dataset, config: AnnotatorConfig, annotator: Annotator, question: Question, labels: Labels
 ) -> dict[str, int]:
-    """An anchor without a usable reply is stored as blank, and paid for again only with other room to think."""
+    """Asks `question` at every anchor that has no label yet, and returns the counts of labelled and unusable ones.
+
+    An anchor without a usable reply is stored as blank. It is asked again only with another token limit or effort.
+    """
     asked_as = f"{config.model}, max_tokens={config.max_tokens}, reasoning_effort={config.reasoning_effort}"
     labels.forget_unusable(unless_asked_as=asked_as)
 
-    def ask(window: Sample, command: str, history: list[str]) -> bool:
-        reply = annotator.label(question, window, command, history)
-        labels.add(window, asked_as, reply or ("", ""))
+    def ask(sample: Sample, command: str, history: list[str]) -> bool:
+        reply = annotator.label(question, sample, command, history)
+        labels.add(sample, asked_as, reply or ("", ""))
         return reply is not None
 
     waiting: collections.deque[Future[bool]] = collections.deque()
-    pool, unusable = ThreadPoolExecutor(config.concurrency), 0
+    pool = ThreadPoolExecutor(config.concurrency)
+    unusable_in_a_row = 0
     try:
         for request in _requests(dataset, config, question, labels):
             waiting.append(pool.submit(ask, *request))
             if len(waiting) > config.concurrency:
-                unusable = 0 if waiting.popleft().result() else unusable + 1
-            if unusable == MAX_UNUSABLE:
+                unusable_in_a_row = 0 if waiting.popleft().result() else unusable_in_a_row + 1
+            if unusable_in_a_row == MAX_UNUSABLE:
                 break
         for reply in waiting:
             reply.result()
@@ -85,7 +97,7 @@ def _label(
         raise
     finally:
         pool.shutdown(cancel_futures=True)  # requests under way are paid for, so they are awaited and stored
-    if unusable == MAX_UNUSABLE or not labels.counts()["labelled"]:
+    if unusable_in_a_row == MAX_UNUSABLE or not labels.counts()["labelled"]:
         labels.forget_unusable()
         raise JobError(
             f"{config.model} keeps replying without the JSON asked for; raise max_tokens, or use another model"
@@ -96,17 +108,22 @@ def _label(
 def _requests(
     dataset: Dataset, config: AnnotatorConfig, question: Question, labels: Labels
 ) -> Iterator[tuple[Sample, str, list[str]]]:
+    """Yields each anchor still to be labelled: its sample, its language action, and those of the anchors before it."""
     stride = max(1, round(config.stride_seconds * dataset.info.fps))
     for episode in tqdm(dataset.train.episodes(), "episodes", len(dataset.train.indices), disable=None):
-        done, history = labels.of(episode[0].episode, question.fields[1]), list[str]()
-        for frame in anchors(np.stack([window.state for window in episode]), stride):
-            window = episode[frame]
-            history.append(grammar.write(windows.net_motion(window.actions), window.grippers, Conventions()))
-            if window.frame not in done and (len(history) - 1) % question.every == 0:
-                yield window, history[-1], history[-1 - HISTORY : -1]
+        done = labels.of(episode[0].episode, question.fields[1])
+        states = np.stack([sample.state for sample in episode])
+        history: list[str] = []
+        for number, position in enumerate(anchors(states, stride)):
+            sample = episode[position]
+            command = grammar.write(windows.net_motion(sample.actions), sample.grippers, Conventions())
+            if sample.frame not in done and number % question.every == 0:
+                yield sample, command, history[-HISTORY:]
+            history.append(command)
 
 
-def _spread(by_anchor: dict[int, str], frames: list[int]) -> list[str]:
-    """A frame has the label of the anchor that began its segment."""
-    starts, texts = list(by_anchor), ["", *by_anchor.values()]
+def _labels_by_frame(by_anchor: dict[int, str], frames: list[int]) -> list[str]:
+    """Gives each frame the label of the anchor that began its segment."""
+    starts = list(by_anchor)
+    texts = ["", *by_anchor.values()]  # a frame before the first anchor has none
     return [texts[bisect.bisect_right(starts, frame)] for frame in frames]

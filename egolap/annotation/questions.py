@@ -13,40 +13,54 @@ Words = Annotated[str, Field(min_length=1)]
 GRID = 1000  # on which vision-language models are taught to give boxes
 MAX_OBJECTS = 8
 # An endpoint that decodes under a schema keeps only to the bounds that it is told.
-TEXT, COORDINATE = {"type": "string"}, {"type": "integer", "minimum": 0, "maximum": GRID}
+TEXT = {"type": "string"}
+COORDINATE = {"type": "integer", "minimum": 0, "maximum": GRID}
 
 
 class Rationale(BaseModel, str_strip_whitespace=True):
+    """A reply that says what the images show, and why the command suits that."""
+
     seen: str
     rationale: Words
 
-    def texts(self, window: Sample) -> tuple[str, str]:
+    def texts(self, sample: Sample) -> tuple[str, str]:
+        """Returns the texts to store, in the order of the question's fields."""
         return self.seen, self.rationale
 
 
 class Box(BaseModel, str_strip_whitespace=True):
+    """An object's name, and its y_min, x_min, y_max and x_max from 0 to `GRID`."""
+
     name: Words
     box: Annotated[list[Annotated[float, Field(ge=0, le=GRID)]], Field(min_length=4, max_length=4)]
 
 
 class Grounding(BaseModel, str_strip_whitespace=True):
+    """A reply that names the subtask under way, and boxes the objects that matter."""
+
     subtask: Words
     objects: list[Box]
 
-    def texts(self, window: Sample) -> tuple[str, str]:
-        height, width, *_ = simplejpeg.decode_jpeg_header(window.images[0])
-        boxes = ((prompt.clean(each.name), np.reshape(each.box, (2, 2)) / GRID) for each in self.objects[:MAX_OBJECTS])
+    def texts(self, sample: Sample) -> tuple[str, str]:
+        """Returns the texts to store: the boxes as location tokens, and the subtask."""
+        height, width, *_ = simplejpeg.decode_jpeg_header(sample.images[0])
+        boxes = []
+        for each in self.objects[:MAX_OBJECTS]:
+            corners = np.reshape(each.box, (2, 2)) / GRID
+            boxes.append((prompt.clean(each.name), corners))
         return grounding.write_boxes(boxes, (width, height)), self.subtask
 
 
 class Question(NamedTuple):
+    """One kind of label: its system prompt, its reply's JSON schema and parser, and where replies are stored."""
+
     instructions: str
     schema: dict[str, Any]
     reply: type[Rationale | Grounding]
     table: str  # in which replies are stored
     fields: tuple[str, str]  # the second is blank only if the reply was unusable
-    every: int = 1  # anchors
-    cameras: int | None = None  # by default, all
+    every: int = 1  # asked at every so many anchors
+    cameras: int | None = None  # how many cameras' images are sent; by default, all
 
 
 def _object(**properties: Any) -> dict[str, Any]:

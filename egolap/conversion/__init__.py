@@ -1,1 +1,1 @@
-"""Checkpoints from, and to, the layouts of transformers and openpi."""
+"""Converts checkpoints from and to the formats of transformers and openpi."""

@@ -1,7 +1,7 @@
 """`egolap import` and `egolap export`."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,7 +19,7 @@ from egolap.errors import UserError
 
 PALIGEMMA = "google/paligemma-3b-pt-224"
 WANTED = ["*.json", "*.safetensors", "tokenizer.model", "params/*", "assets/*"]
-IMPORTER = 2  # its version, so that the cache holds nothing that an older one made
+IMPORTER_VERSION = 2  # part of the cache's key, so that the cache holds nothing that an older one made
 log = logging.getLogger(__name__)
 
 
@@ -30,7 +30,11 @@ def import_checkpoint(
     tokenizer: files.PathLike | None = None,
     overrides: Iterable[str] = (),
 ) -> dict[str, Any]:
-    """`overrides` change what the source does not record, such as `model.expert.steps`."""
+    """Converts a PaliGemma or openpi checkpoint to an egolap one at `out`, and returns a summary.
+
+    `like` names the openpi release whose conventions apply; by default, the source's own name does. `overrides` change
+    what the source does not record, such as `model.expert.steps`.
+    """
     with files.new_folder(out) as scratch:
         folder = hub.fetch(source, "model", WANTED)
         reader: openpi.Reader | paligemma.Reader
@@ -40,13 +44,15 @@ def import_checkpoint(
             reader = paligemma.Reader(folder)
         else:
             raise UserError(f"{source} holds neither config.json (PaliGemma) nor params/ (openpi); give such a folder")
-        words = read_tokenizer(tokenizer or (folder if any(folder.glob("tokenizer.*")) else PALIGEMMA))
-        found = reader.metadata(words)
+        if not tokenizer:
+            tokenizer = folder if any(folder.glob("tokenizer.*")) else PALIGEMMA
+        text_tokenizer = read_tokenizer(tokenizer)
+        found = reader.metadata(text_tokenizer)
         metadata = manifest.ModelMetadata.parse(loading.override(found.model_dump(), overrides), "overrides")
         if (metadata.model.vision, metadata.model.trunk) != (found.model.vision, found.model.trunk):
             raise UserError("the sizes of the vision encoder and the trunk are the source's; leave them out")
         tensors = tqdm(reader.tensors(metadata.model), "tensors", disable=None)
-        store.write_streamed(files.path(scratch), map(_finite, tensors), metadata)
+        store.write_streamed(files.path(scratch), map(_checked_finite, tensors), metadata)
     checkpoint = manifest.Checkpoint.open(out)
     shapes = [array.shape for array in store.Stored(checkpoint.folder / manifest.WEIGHTS).arrays.values()]
     return {
@@ -62,10 +68,10 @@ def import_checkpoint(
 
 
 def imported(source: str) -> Path:
-    """A checkpoint of `source` in the user's cache, made if it is not there."""
+    """Returns the folder of `source`'s import in the user's cache, and imports it first if it is not there."""
     folder = hub.fetch(source, "model", WANTED)
     state = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(folder.rglob("*"))]
-    name = xxhash.xxh3_64_hexdigest(repr((IMPORTER, state)).encode())
+    name = xxhash.xxh3_64_hexdigest(repr((IMPORTER_VERSION, state)).encode())
     out = platformdirs.user_cache_path("egolap") / "imported" / name
     if not out.exists():
         log.info("importing %s into %s", source, out)
@@ -76,19 +82,20 @@ def imported(source: str) -> Path:
 def export_checkpoint(
     checkpoint: files.PathLike, out: files.PathLike, layout: Literal["transformers", "openpi"] = "transformers"
 ) -> dict[str, Any]:
+    """Writes a checkpoint, or a run's best one, in the format of transformers or openpi, and returns a summary."""
+    write = paligemma.write if layout == "transformers" else openpi.write
     with files.new_folder(out) as folder:
         found = manifest.find(checkpoint, best=True)
         stored = store.Stored(found.folder / manifest.WEIGHTS)
-        written = (paligemma.write if layout == "transformers" else openpi.write)(folder, found.metadata, stored)
-    left = sorted({name.split(".")[0] for name in stored.arrays.keys() - written})
-    return {"folder": str(out), "format": layout, "step": found.step, "tensors": len(written), "left_out": left}
+        written = write(folder, found.metadata, stored)
+    left_out = sorted({name.split(".")[0] for name in stored.arrays.keys() - written})
+    return {"folder": str(out), "format": layout, "step": found.step, "tensors": len(written), "left_out": left_out}
 
 
-def _finite(named: tuple[str, np.ndarray]) -> tuple[str, np.ndarray]:
-    if not all(np.isfinite(rows).all() for rows in _slices(named[1])):
-        raise UserError(f"the source's tensor for {named[0]} holds NaN or infinity; fetch it again")
+def _checked_finite(named: tuple[str, np.ndarray]) -> tuple[str, np.ndarray]:
+    """Passes a named tensor on, unless it holds NaN or infinity. It is checked in slices, to bound the memory."""
+    name, tensor = named
+    slices = np.array_split(tensor, 1 + tensor.nbytes // store.CHUNK_BYTES)
+    if not all(np.isfinite(rows).all() for rows in slices):
+        raise UserError(f"the source's tensor for {name} holds NaN or infinity; fetch it again")
     return named
-
-
-def _slices(tensor: np.ndarray) -> Iterator[np.ndarray]:
-    yield from np.array_split(tensor, 1 + tensor.nbytes // store.CHUNK_BYTES)

@@ -10,6 +10,7 @@ SHOWN = 4
 
 
 def check(source: Path, found: Shapes, expected: Shapes) -> None:
+    """Refuses a source whose tensors' names or shapes are not exactly those expected."""
     if unknown := found.keys() - expected.keys():
         raise UserError(f"{source} has tensors that egolap's model has no place for: {_some(unknown)}")
     if missing := expected.keys() - found.keys():

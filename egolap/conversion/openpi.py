@@ -1,6 +1,5 @@
 """openpi-style checkpoints, such as LAP-3B and π0.5: an Orbax tree in `params/`, and statistics in `assets/`."""
 
-import functools
 import json
 import math
 from collections.abc import Iterator
@@ -23,12 +22,13 @@ from egolap.data.statistics import Range, Statistics
 from egolap.errors import UserError
 from egolap.model import weights
 
-CARD, STATISTICS = "egolap.json", "norm_stats.json"
-CONSTANT_SPAN = 2.0
+METADATA = "egolap.json"  # only in a folder that egolap exported
+STATISTICS = "norm_stats.json"
+CONSTANT_SPAN = 2.0  # the range that an export gives a state's constant dimension
 
 
 class Release(NamedTuple):
-    """What openpi keeps in its code, not in a checkpoint."""
+    """The facts about a released model that openpi keeps in its code, not in the checkpoint."""
 
     steps: int
     cameras: int
@@ -48,12 +48,16 @@ RELEASES = {
 
 
 class Reader:
+    """Reads an openpi checkpoint. `like` is a key of `RELEASES`, which a folder that egolap exported does not need."""
+
     def __init__(self, folder: Path, like: str) -> None:
-        if like not in RELEASES and not (folder / CARD).exists():
+        if like not in RELEASES and not (folder / METADATA).exists():
             raise UserError(
                 f"openpi's files omit the prompt and chunk length; pass --like and one of {', '.join(RELEASES)}"
             )
-        self._folder, self._like, self._orbax = folder, like, ocp.PyTreeCheckpointHandler()
+        self._folder = folder
+        self._like = like
+        self._orbax = ocp.PyTreeCheckpointHandler()
         self._params = store.orbax_path(files.path(folder / "params"))
         try:
             tree = self._orbax.metadata(self._params).tree
@@ -66,11 +70,12 @@ class Reader:
         self.count = len(entries)
 
     def metadata(self, tokenizer: tokenizers.Tokenizer) -> ModelMetadata:
-        if (self._folder / CARD).exists():
-            fields = json.loads((self._folder / CARD).read_bytes())
+        """Builds the model's metadata from an export's own file, or else from shapes, release and statistics."""
+        if (self._folder / METADATA).exists():
+            fields = json.loads((self._folder / METADATA).read_bytes())
             for robot in fields.get("embodiments", {}).values():  # 0.3.0 clipped its own robots, and did not say so
                 robot.setdefault("clipped", bool(robot.get("category")))
-            return ModelMetadata.parse(fields | {"tokenizer": tokenizer.to_str()}, str(self._folder / CARD))
+            return ModelMetadata.parse(fields | {"tokenizer": tokenizer.to_str()}, str(self._folder / METADATA))
         try:
             sizes, release = openpi_layout.sizes(self._shapes), RELEASES[self._like]
         except KeyError as error:
@@ -89,7 +94,9 @@ class Reader:
         )
 
     def tensors(self, model: ModelConfig) -> Iterator[tuple[str, np.ndarray]]:
-        leaves, layout = openpi_layout.leaves(model), weights.layout(model)
+        """Checks all names and shapes, and then yields each tensor under egolap's name."""
+        leaves = openpi_layout.leaves(model)
+        layout = weights.layout(model)
         expected = {name: leaf.shape(layout[leaf.names[0]].shape) for name, leaf in leaves.items()}
         inventory.check(self._folder, self._shapes, expected)
         for name, leaf in leaves.items():
@@ -98,16 +105,20 @@ class Reader:
 
     def _restore(self, name: str) -> np.ndarray:
         path, entry = self._leaves[name]
-        wanted, how = (_nested({tuple(path): leaf}) for leaf in (entry, ocp.RestoreArgs(np.ndarray)))
+        wanted = _nested({tuple(path): entry})
+        restore_args = _nested({tuple(path): ocp.RestoreArgs(np.ndarray)})
         try:
-            request = ocp.args.PyTreeRestore(wanted, restore_args=how, partial_restore=True)
+            request = ocp.args.PyTreeRestore(wanted, restore_args=restore_args, partial_restore=True)
             return jax.tree.leaves(self._orbax.restore(self._params, args=request))[0]
         except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception
             raise UserError(f"{self._folder}: {name} is damaged; complete the download") from error
 
 
 def write(folder: Path, metadata: ModelMetadata, stored: store.Stored) -> set[str]:
-    """Returns the names that were written. openpi wants one tree, so the model must fit in memory once."""
+    """Writes a checkpoint in openpi's format, and returns the names of the tensors written.
+
+    openpi wants one tree, so the model must fit in memory once.
+    """
     if not metadata.has_expert:
         raise UserError("this checkpoint has no action expert that was trained; run `egolap pretrain` from it first")
     arrays = {}
@@ -119,45 +130,50 @@ def write(folder: Path, metadata: ModelMetadata, stored: store.Stored) -> set[st
         arrays["params", *name.split("/")] = leaf.join(stack)
     store.write_tree(files.path(folder / "params"), _nested(arrays))
     for name, robot in metadata.embodiments.items():
-        (assets := folder / "assets" / name.replace("/", "_")).mkdir(parents=True)
+        assets = folder / "assets" / name.replace("/", "_")
+        assets.mkdir(parents=True)
         state = robot.statistics.state
         if robot.native:  # a constant value must still become 0, where openpi would make it -1
             state = state.widened(np.where(state.span > 1e-8, 0, CONSTANT_SPAN))
         ranges = {"state": _quantiles(state), "actions": _quantiles(robot.statistics.actions)}
         (assets / STATISTICS).write_text(json.dumps({"norm_stats": ranges}, indent=1))
-    (folder / CARD).write_text(metadata.model_dump_json(exclude={"tokenizer"}, indent=1), encoding="utf-8")
+    (folder / METADATA).write_text(metadata.model_dump_json(exclude={"tokenizer"}, indent=1), encoding="utf-8")
     (folder / TOKENIZER).write_text(metadata.tokenizer, encoding="utf-8")
     return set(weights.layout(metadata.model))
 
 
 def _nested(leaves: dict[tuple[str, ...], Any]) -> dict[str, Any]:
+    """Builds nested dictionaries from leaves by their paths."""
     tree: dict[str, Any] = {}
     for (*branches, last), leaf in leaves.items():
-        functools.reduce(lambda node, key: node.setdefault(key, {}), branches, tree)[last] = leaf
+        node = tree
+        for key in branches:
+            node = node.setdefault(key, {})
+        node[last] = leaf
     return tree
 
 
 def _quantiles(limits: Range) -> dict[str, list[float]]:
-    """openpi demands a mean and σ too. These give the same scaling as the percentiles."""
+    """Writes a range as openpi's statistics. The mean and σ that it also demands give the same scaling."""
     return {"q01": limits.low, "q99": limits.high, "mean": limits.middle.tolist(), "std": (limits.span / 2).tolist()}
 
 
 def _robots(assets: Path, release: Release, columns: int) -> dict[str, Embodiment]:
-    """A robot for each file of statistics. It is named by its folder, or by its path if folders share a name."""
+    """Reads a robot from each file of statistics. It is named by its folder, or by its path if folders share a name."""
     found = sorted(assets.rglob(STATISTICS))
     names = [file.parent.name for file in found]
     if len(set(names)) < len(names):
         names = [file.parent.relative_to(assets).as_posix() for file in found]
     cameras = list(CAMERAS[: release.cameras])
     return {
-        name: Embodiment(frame="base", cameras=cameras, statistics=_read(file, release, columns))
+        name: Embodiment(frame="base", cameras=cameras, statistics=_read_statistics(file, release, columns))
         for name, file in zip(names, found, strict=True)
     }
 
 
-def _read(file: Path, release: Release, columns: int) -> Statistics:
+def _read_statistics(file: Path, release: Release, columns: int) -> Statistics:
     def limits(entry: dict[str, list[float]], usual: int) -> Range:
-        used = _used(entry, usual, columns, whole_arms=release.conventions == LAP)
+        used = _unpadded_size(entry, usual, columns, whole_arms=release.conventions == LAP)
         return Range(low=entry["q01"][:used], high=entry["q99"][:used])
 
     try:
@@ -168,8 +184,8 @@ def _read(file: Path, release: Release, columns: int) -> Statistics:
         raise UserError(f"{file} needs q01 and q99 of the state and of the actions; fetch it again") from None
 
 
-def _used(entry: dict[str, list[float]], usual: int, columns: int, whole_arms: bool) -> int:
-    """How many dimensions of a state or action are the robot's, and not padding.
+def _unpadded_size(entry: dict[str, list[float]], usual: int, columns: int, whole_arms: bool) -> int:
+    """Counts the dimensions of a state or action that are the robot's, and not padding.
 
     Padding fills all of the model's `columns`, and is 0 in every statistic. So is an idle gripper, which is why no
     dimension goes that the release's own robot has.
@@ -177,5 +193,7 @@ def _used(entry: dict[str, list[float]], usual: int, columns: int, whole_arms: b
     values = np.array([entry[key] for key in ("q01", "q99", "mean", "std", "min", "max") if entry.get(key)])
     if values.shape[1] < columns:
         return values.shape[1]
-    live = len(np.trim_zeros(np.abs(values).sum(0), "b"))
-    return max(usual, usual * math.ceil(live / usual) if whole_arms else live)
+    size = len(np.trim_zeros(np.abs(values).sum(0), "b"))
+    if whole_arms:
+        size = usual * math.ceil(size / usual)
+    return max(usual, size)

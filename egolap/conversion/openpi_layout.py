@@ -9,68 +9,83 @@ import numpy as np
 
 from egolap.config.model import ModelConfig
 
-LLM, IMG = "PaliGemma/llm", "PaliGemma/img"
+LLM = "PaliGemma/llm"
+IMG = "PaliGemma/img"
 BLOCK = f"{IMG}/Transformer/encoderblock"
 ATTENTION = f"{BLOCK}/MultiHeadDotProductAttention_0"
 
 
 class Leaf(NamedTuple):
-    """One of their arrays. `pattern` turns it into a stack of our tensors `names`."""
+    """One of openpi's arrays. The einops `pattern` turns it into a stack of egolap's tensors `names`."""
 
     names: Sequence[str]
     pattern: str
     axes: dict[str, int]
 
     def split(self, array: np.ndarray) -> np.ndarray:
+        """Rearranges openpi's array into a stack of egolap's tensors."""
         return einops.rearrange(array, self.pattern)
 
     def join(self, stack: np.ndarray) -> np.ndarray:
+        """Rearranges a stack of egolap's tensors into openpi's array."""
         theirs, ours = self.pattern.split("->")
         return einops.rearrange(stack, f"{ours} -> {theirs}", **self.axes)
 
     def shape(self, each: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the shape of openpi's array, given that of each of egolap's tensors."""
         return self.join(np.broadcast_to(False, (len(self.names), *each))).shape
 
 
 def leaves(model: ModelConfig) -> dict[str, Leaf]:
+    """Maps each path in openpi's parameter tree to the egolap tensors that it holds."""
+    layers = model.trunk.layers
     found = _vision(model) | _gemma(model, "trunk", "")
     found[f"{LLM}/embedder/input_embedding"] = _single("trunk.embedding")
     found[f"{LLM}/final_norm/scale"] = _single("trunk.norm")
     norms = {"pre_attention_norm": "attention_norm", "pre_ffw_norm": "mlp_norm"}
     for theirs, ours in norms.items():
-        found[f"{LLM}/layers/{theirs}/scale"] = _stacked("trunk", model.trunk.layers, [ours])
-    singles = {
-        "action_in_proj": "in", "action_out_proj": "out", "time_mlp_in": "time_in", "time_mlp_out": "time_out",
+        found[f"{LLM}/layers/{theirs}/scale"] = _stacked("trunk", layers, [ours])
+    expert_linears = {
+        "action_in_proj": "in",
+        "action_out_proj": "out",
+        "time_mlp_in": "time_in",
+        "time_mlp_out": "time_out",
         f"{LLM}/final_norm_1/Dense_0": "norm",
-    }  # fmt: skip
+    }
     for leaf in ("kernel", "bias"):
-        found |= {f"{theirs}/{leaf}": _single(f"expert.{ours}.{leaf}") for theirs, ours in singles.items()}
+        for theirs, ours in expert_linears.items():
+            found[f"{theirs}/{leaf}"] = _single(f"expert.{ours}.{leaf}")
         for theirs, ours in norms.items():
-            found[f"{LLM}/layers/{theirs}_1/Dense_0/{leaf}"] = _stacked(
-                "expert", model.trunk.layers, [f"{ours}.{leaf}"]
-            )
+            found[f"{LLM}/layers/{theirs}_1/Dense_0/{leaf}"] = _stacked("expert", layers, [f"{ours}.{leaf}"])
     return found | _gemma(model, "expert", "_1")
 
 
 def sizes(shapes: dict[str, tuple[int, ...]]) -> dict[str, dict[str, int]]:
-    """The model's dimensions, which openpi does not store."""
+    """Infers the model's dimensions, which openpi does not store, from its arrays' shapes."""
     layers, heads, width, head_size = shapes[f"{LLM}/layers/attn/q_einsum/w"]
     depth, vision_width, vision_heads, _ = shapes[f"{ATTENTION}/key/kernel"]
     patch = shapes[f"{IMG}/embedding/kernel"][0]
-    found = {
+    action_size, expert_width = shapes["action_in_proj/kernel"]
+    return {
         "trunk": {
-            "layers": layers, "heads": heads, "width": width, "head_size": head_size,
-            "kv_heads": shapes[f"{LLM}/layers/attn/kv_einsum/w"][2], "mlp_width": shapes[f"{LLM}/layers/mlp/linear"][1],
+            "layers": layers,
+            "heads": heads,
+            "width": width,
+            "head_size": head_size,
+            "kv_heads": shapes[f"{LLM}/layers/attn/kv_einsum/w"][2],
+            "mlp_width": shapes[f"{LLM}/layers/mlp/linear"][1],
             "vocabulary": shapes[f"{LLM}/embedder/input_embedding"][0],
         },
         "vision": {
-            "layers": depth, "heads": vision_heads, "width": vision_width, "patch_size": patch,
+            "layers": depth,
+            "heads": vision_heads,
+            "width": vision_width,
+            "patch_size": patch,
             "mlp_width": shapes[f"{BLOCK}/MlpBlock_0/Dense_0/bias"][1],
             "image_size": patch * math.isqrt(shapes[f"{IMG}/pos_embedding"][1]),
         },
-    }  # fmt: skip
-    size, width = shapes["action_in_proj/kernel"]
-    return found | {"expert": {"size": size, "width": width, "mlp_width": shapes[f"{LLM}/layers/mlp_1/linear"][1]}}
+        "expert": {"size": action_size, "width": expert_width, "mlp_width": shapes[f"{LLM}/layers/mlp_1/linear"][1]},
+    }
 
 
 def _single(name: str, pattern: str = "... -> 1 ...", **axes: int) -> Leaf:
@@ -85,7 +100,9 @@ def _gemma(model: ModelConfig, tower: str, suffix: str) -> dict[str, Leaf]:
     def stacked(parts: str, pattern: str, **axes: int) -> Leaf:
         return _stacked(tower, model.trunk.layers, [f"{part}.kernel" for part in parts.split()], pattern, **axes)
 
-    size, attention, mlp = model.trunk.head_size, f"{LLM}/layers/attn", f"{LLM}/layers/mlp{suffix}"
+    size = model.trunk.head_size
+    attention = f"{LLM}/layers/attn"
+    mlp = f"{LLM}/layers/mlp{suffix}"
     return {
         f"{attention}/q_einsum{suffix}/w": stacked("q", "l h d f -> l d (h f)", f=size),
         f"{attention}/kv_einsum{suffix}/w": stacked("k v", "l two h d f -> (l two) d (h f)", two=2, f=size),
@@ -112,9 +129,10 @@ def _vision(model: ModelConfig) -> dict[str, Leaf]:
         found[f"{ATTENTION}/{theirs}/bias"] = stacked(f"{theirs[0]}.bias", "l h f -> l (h f)", h=heads)
     for leaf in ("kernel", "bias"):
         found[f"{IMG}/head/{leaf}"] = _single(f"vision.projector.{leaf}")
-        found |= {f"{BLOCK}/MlpBlock_0/Dense_{i}/{leaf}": stacked(f"{x}.{leaf}") for i, x in enumerate(("up", "down"))}
+        found[f"{BLOCK}/MlpBlock_0/Dense_0/{leaf}"] = stacked(f"up.{leaf}")
+        found[f"{BLOCK}/MlpBlock_0/Dense_1/{leaf}"] = stacked(f"down.{leaf}")
     for leaf in ("scale", "bias"):
         found[f"{IMG}/Transformer/encoder_norm/{leaf}"] = _single(f"vision.norm.{leaf}")
-        for i, norm in enumerate(("attention_norm", "mlp_norm")):
-            found[f"{BLOCK}/LayerNorm_{i}/{leaf}"] = stacked(f"{norm}.{leaf}")
+        found[f"{BLOCK}/LayerNorm_0/{leaf}"] = stacked(f"attention_norm.{leaf}")
+        found[f"{BLOCK}/LayerNorm_1/{leaf}"] = stacked(f"mlp_norm.{leaf}")
     return found

@@ -18,9 +18,10 @@ IMAGE = "<image>"
 
 
 def read_tokenizer(source: files.PathLike) -> tokenizers.Tokenizer:
-    """From a hub name, a folder, a `tokenizer.json` or a SentencePiece model."""
+    """Reads a tokenizer from a hub name, a folder, a `tokenizer.json` or a SentencePiece model."""
     place = hub.fetch(source, "model", NAMES)
-    file = next((file for file in (place, *(place / name for name in NAMES)) if file.is_file()), None)
+    candidates = [place, *(place / name for name in NAMES)]
+    file = next((candidate for candidate in candidates if candidate.is_file()), None)
     if file is None:
         raise UserError(f"{source} has no {' or '.join(NAMES)}; name PaliGemma's with --tokenizer")
     if file.suffix == ".model" and not (find_spec("sentencepiece") and find_spec("transformers")):
