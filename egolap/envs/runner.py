@@ -24,12 +24,12 @@ INSTRUCTION_TOKENS = 24
 
 
 @dataclass(frozen=True, kw_only=True)
-class Unit:
+class EpisodeRequest:
     """Asks for one episode of a task for each seed."""
 
     task: str
     seeds: list[int]
-    film: bool  # of the first episode
+    record_video: bool  # of the first episode
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +71,7 @@ class EpisodeRunner:
             text_only=config.control == "language",
         )
 
-    def run(self, request: Unit) -> list[Outcome]:
+    def run(self, request: EpisodeRequest) -> list[Outcome]:
         """Runs the requested episodes in a batch. One that ends hands its environment to the next seed."""
         waiting = collections.deque(request.seeds)
         running: list[EpisodeInProgress] = []
@@ -139,9 +139,9 @@ def make(task: str) -> gymnasium.Env:
         raise UserError(f"cannot make the environment {task}: {error!s:.200}; is it on PYTHONPATH?") from None
 
 
-def _start(request: Unit, env: gymnasium.Env, seed: int) -> EpisodeInProgress:
+def _start(request: EpisodeRequest, env: gymnasium.Env, seed: int) -> EpisodeInProgress:
     observation, _ = env.reset(seed=seed)
-    record_video = request.film and seed == request.seeds[0]
+    record_video = request.record_video and seed == request.seeds[0]
     return EpisodeInProgress(env=env, seed=seed, observation=observation, record_video=record_video)
 
 
