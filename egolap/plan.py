@@ -12,7 +12,7 @@ _BYTES = {"float32": 4, "bfloat16": 2}
 _TRAINING_BYTES = 16  # master weight, gradient and two moments
 
 
-class Shape(NamedTuple):
+class SampleSize(NamedTuple):
     """The size of one observation, and of all the text that goes with it."""
 
     cameras: int
@@ -20,7 +20,7 @@ class Shape(NamedTuple):
     text_tokens: float
 
 
-def vision_flops(model: ModelConfig, shape: Shape) -> float:
+def vision_flops(model: ModelConfig, shape: SampleSize) -> float:
     """Counts the FLOPs of the vision encoder's forward pass."""
     vision = model.vision
     layer = 2 * (4 * vision.width**2 + 2 * vision.width * vision.mlp_width) + 4 * vision.width * vision.patches
@@ -28,7 +28,7 @@ def vision_flops(model: ModelConfig, shape: Shape) -> float:
     return shape.cameras * vision.patches * (vision.layers * layer + projections)
 
 
-def trunk_flops(model: ModelConfig, shape: Shape) -> float:
+def trunk_flops(model: ModelConfig, shape: SampleSize) -> float:
     """Counts the FLOPs of a forward pass over prefix and text. Attention among text tokens is small, and left out."""
     trunk = model.trunk
     prefix = _prefix_tokens(model, shape)
@@ -38,7 +38,7 @@ def trunk_flops(model: ModelConfig, shape: Shape) -> float:
     return prefix * ((trunk.layers - 1) * layer + last) + text
 
 
-def grpo_flops(model: ModelConfig, shape: Shape) -> dict[str, float]:
+def grpo_flops(model: ModelConfig, shape: SampleSize) -> dict[str, float]:
     """Counts each phase's FLOPs for one group, with the prefix computed once and no text deduplicated."""
     forward = trunk_flops(model, shape)
     return {"sample": vision_flops(model, shape) + forward, "reference": forward, "learn": 3 * forward}
@@ -54,18 +54,18 @@ def _kv_width(model: ModelConfig) -> int:
     return model.trunk.kv_heads * model.trunk.head_size
 
 
-def _prefix_tokens(model: ModelConfig, shape: Shape) -> int:
+def _prefix_tokens(model: ModelConfig, shape: SampleSize) -> int:
     return shape.cameras * model.vision.patches + shape.prompt_tokens
 
 
-def pretrain_flops(model: ModelConfig, shape: Shape) -> float:
+def pretrain_flops(model: ModelConfig, shape: SampleSize) -> float:
     """Counts the FLOPs of one sample's forward and backward pass."""
     keys = _prefix_tokens(model, shape) + CHUNK_STEPS
     expert = CHUNK_STEPS * model.trunk.layers * _layer_flops(model, model.expert.width, model.expert.mlp_width, keys)
     return 3 * (vision_flops(model, shape) + trunk_flops(model, shape) + expert)
 
 
-def plan_grpo(config: GrpoConfig, model: ModelConfig, shape: Shape, sampler_speed: float = 1.0) -> dict[str, Any]:
+def plan_grpo(config: GrpoConfig, model: ModelConfig, shape: SampleSize, sampler_speed: float = 1.0) -> dict[str, Any]:
     """Estimates a GRPO job's memory, compute, traffic and number of actors.
 
     `shape` has one completion's tokens. `sampler_speed` is a sampler device's FLOP/s over a learner device's.
@@ -91,6 +91,7 @@ def plan_grpo(config: GrpoConfig, model: ModelConfig, shape: Shape, sampler_spee
     scoring = per_token * prefix + logits
     sampler = itemsize * (weights.count(layout) + 2 * trained) + config.sampling.batch * (cache + scoring)
 
+    request_size = config.sampling.batch * config.sampler.devices
     busy_learners = min(config.learner.mesh_size, config.observations // config.update.minibatches)
     sampler_devices = (flops["sample"] + flops["reference"]) / flops["learn"] * busy_learners / sampler_speed
     return {
@@ -102,11 +103,11 @@ def plan_grpo(config: GrpoConfig, model: ModelConfig, shape: Shape, sampler_spee
         "full_sync_bytes": itemsize * trained,
         "checkpoint_gib": (4 * weights.count(layout) + (8 + itemsize * config.fleet.staleness) * trained) / GIB,
         "actors_to_keep_learner_busy": math.ceil(sampler_devices / config.sampler.devices),
-        "most_useful_actors": math.ceil(config.observations / config.unit_size) * (1 + config.fleet.staleness),
+        "most_useful_actors": math.ceil(config.observations / request_size) * (1 + config.fleet.staleness),
     }
 
 
-def plan_pretraining(config: PretrainConfig, model: ModelConfig, shape: Shape) -> dict[str, Any]:
+def plan_pretraining(config: PretrainConfig, model: ModelConfig, shape: SampleSize) -> dict[str, Any]:
     """Estimates a pre-training job's memory, compute and checkpoint size."""
     count = weights.count(weights.layout(model))
     vision = model.vision

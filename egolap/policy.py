@@ -1,30 +1,29 @@
 """Driving a robot from a checkpoint: one prefix pass and ten Euler steps. Text is decoded only if asked for."""
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import Float
 
 from egolap import control, files
-from egolap.checkpoints import manifest, store
-from egolap.config.jobs import SamplingConfig
-from egolap.config.model import ModelConfig
-from egolap.data import contract, loader
+from egolap.checkpoints import manifest
+from egolap.checkpoints.manifest import Checkpoint
+from egolap.config.grpo import SamplingConfig
+from egolap.data import contract
 from egolap.data.embodiments import Embodiment
-from egolap.data.episode import CAMERAS
-from egolap.data.images import letterbox
+from egolap.data.observation import Observation, ObservationBatch
 from egolap.errors import UserError
 from egolap.language.grammar import Invalid
-from egolap.language.prompt import Frame, write_prompt
-from egolap.language.tokens import MAX_PROMPT_TOKENS, Tokenizer
-from egolap.model import decoding, expert, trunk, vision
-from egolap.model.layers import Weights
+from egolap.language.prompt import Frame
+from egolap.language.tokens import MAX_PROMPT_TOKENS
+from egolap.model import decoding, trunk
 from egolap.request import Images, Request, checked
+from egolap.vla import VLA
 
 Mode = Literal["action", "reasoning"]
 Text = tuple[str | None, str | None]  # a language action and its rationale
@@ -40,17 +39,12 @@ class Answer(NamedTuple):
     limited: bool = False  # whether the chunk was slowed to the top speed or turn rate
 
 
-class Observed(NamedTuple):
-    """A request that fits `robot`, as the model takes it."""
+class Processed(NamedTuple):
+    """A request that fits `robot`, with its prompt."""
 
     request: Request
     robot: Embodiment
-    pixels: UInt8[np.ndarray, "C S S 3"]
     prompt: list[int]
-
-
-def encode(model: ModelConfig, weights: Weights, views: loader.ObservationBatch) -> trunk.Prefix:
-    return trunk.encode_prefix(model.trunk, weights, vision.observe(model.vision, weights, *views))
 
 
 class Policy:
@@ -72,30 +66,24 @@ class Policy:
         top_turn_rate: float | None = None,
         text_only: bool = False,
     ) -> None:
-        found = manifest.find(checkpoint, best=True)
-        self.metadata, self._tokenizer = found.metadata, Tokenizer(found.metadata.tokenizer, found.metadata.conventions)
-        weights = store.load(found.folder / manifest.WEIGHTS, dtype=precision)
-        has_expert = self.metadata.has_expert
-        if has_expert and found.format == 1:  # it does not say so, but this kernel is zero until the expert is trained
-            has_expert = weights["expert.norm.kernel"].any()
-        if not (has_expert or (text_only and self.metadata.has_language_actions)):
+        found, vla = manifest.despite_pruning(functools.partial(_load, checkpoint, precision))
+        self.metadata = found.metadata
+        if not (_has_trained_expert(found, vla) or (text_only and self.metadata.has_language_actions)):
             raise UserError(
                 f"{checkpoint} has no action expert that was trained; "
                 "run `egolap pretrain --init` on it first, with flow_weight above 0"
             )
         self.robots = contract.named(self.metadata.embodiments, embodiment)
+        self._processor = self.metadata.processor()
         self._limits = _limits(self.robots, top_speed, top_turn_rate)
-        self._weights = jax.device_put(weights)
         self._rng, self._noise, self._text_only = np.random.default_rng(seed), noise, text_only
         self._cameras = max(len(robot.cameras) for robot in self.robots.values())
-        widest = (self._prompt("", robot.frame, np.ones(robot.state_size)) for robot in self.robots.values())
-        usual = max(map(len, widest)) + instruction_tokens
-        self._rooms = usual, max(usual, LONG_PROMPT_TOKENS), max(usual, MAX_PROMPT_TOKENS)
-        self._turns: dict[tuple[tuple[int, ...], Mode | None], threading.Lock] = {}
-        model = self.metadata.model
-        self._encode = jax.jit(functools.partial(encode, model))
-        self._integrate = jax.jit(functools.partial(expert.integrate, model))
-        self._decode = jax.jit(functools.partial(decoding.decode, model.trunk, temperature=1.0))
+        usual = max(map(self._longest_bare_prompt, self.robots)) + instruction_tokens
+        self._prompt_lengths = usual, max(usual, LONG_PROMPT_TOKENS), max(usual, MAX_PROMPT_TOKENS)
+        self._locks: dict[tuple[tuple[int, ...], Mode | None], threading.Lock] = {}
+        self._encode = vla.jit(VLA.encode)
+        self._sample_actions = vla.jit(VLA.sample_actions)
+        self._decode = vla.jit(VLA.decode)
 
     @property
     def modes(self) -> list[Mode]:
@@ -125,36 +113,34 @@ class Policy:
             raise UserError(f"this checkpoint cannot answer in the mode '{mode}'; it has {self.modes or 'none'}")
         if requests is None:
             raise UserError("the batch is None; give a list of egolap.policy.Request")
-        batch = [self._observe(checked(request), mode) for request in requests]
+        batch = [self._process(checked(request), mode) for request in requests]
         if not batch:
             return []
         seeds = [each.request.seed for each in batch]
-        streams = [self._rng if seed is None else np.random.default_rng(seed) for seed in seeds]
-        noise = np.stack([rng.standard_normal(self.metadata.model.expert.chunk, np.float32) for rng in streams])
-        views = self._views([each.pixels for each in batch], [each.prompt for each in batch])
-        chunks, texts = self._run(views, self._noise * noise, mode)
+        generators = [self._rng if seed is None else np.random.default_rng(seed) for seed in seeds]
+        noise = np.stack([rng.standard_normal(self.metadata.model.expert.chunk, np.float32) for rng in generators])
+        observations = self._batch([each.request for each in batch], [each.prompt for each in batch])
+        chunks, texts = self._run(observations, self._noise * noise, mode)
         if not np.isfinite(chunks).all():
             raise UserError("the model's actions are not finite; serve another checkpoint")
         return [self._finish(*parts) for parts in zip(batch, chunks, texts, strict=True)]
 
     def compile(self) -> None:
         """Compiles for the usual prompt length now, so that no such request has to wait for it."""
-        size = self.metadata.model.vision.image_size
-        views = self._views([np.zeros((1, size, size, 3), np.uint8)], [self._tokenizer.prompt("")])
+        black = Observation("", {"base": np.zeros((1, 1, 3), np.uint8)}, np.zeros(0))
+        batch = self._batch([black], [self._processor.tokenizer.prompt("")])
         for mode in (None, *self.modes):
-            self._run(views, np.zeros((1, *self.metadata.model.expert.chunk), np.float32), mode)
+            self._run(batch, np.zeros((1, *self.metadata.model.expert.chunk), np.float32), mode)
 
-    def _observe(self, request: Request, mode: Mode | None) -> Observed:
+    def _longest_bare_prompt(self, name: str) -> int:
+        """Counts the tokens of a robot's prompt with no instruction, and with the state that has the most digits."""
+        return len(self._processor.prompt(Observation("", {}, np.array(self.robots[name].statistics.state.high), name)))
+
+    def _process(self, request: Request, mode: Mode | None) -> Processed:
         robot = contract.robot_for_request(self.robots, request.state, request.images, request.embodiment)
-        size = self.metadata.model.vision.image_size
-        pixels = np.stack([letterbox(request.images[camera], size) for camera in CAMERAS if camera in request.images])
-        if robot.native or self.metadata.pretrained:
-            state = robot.normalise_state(request.state)
-        else:  # openpi neither clips a state nor sets a constant value apart
-            limits = robot.statistics.state
-            state = 2 * (request.state - np.array(limits.low)) / (limits.span + 1e-6) - 1
-        prompt = self._prompt(request.instruction, self._prompt_frame(robot, request.frame, mode), state)
-        return Observed(request, robot, pixels, prompt)
+        name = next(name for name, each in self.robots.items() if each is robot)
+        named = dataclasses.replace(request, embodiment=name)
+        return Processed(named, robot, self._processor.prompt(named, self._prompt_frame(robot, request.frame, mode)))
 
     def _prompt_frame(self, robot: Embodiment, wanted: Frame | None, mode: Mode | None) -> Frame:
         """The frame that the prompt names, which is one that the model was trained on. `_finish` converts from it."""
@@ -168,24 +154,20 @@ class Policy:
             raise UserError(f"this robot's text is in the {robot.frame} frame only; leave frame_description out")
         return robot.frame
 
-    def _prompt(self, instruction: str, frame: Frame, state: np.ndarray) -> list[int]:
-        return self._tokenizer.prompt(write_prompt(instruction, frame, state, self.metadata.conventions.prompt))
+    def _batch(self, observations: Sequence[Observation], prompts: Sequence[list[int]]) -> ObservationBatch:
+        length = min(length for length in self._prompt_lengths if length >= max(map(len, prompts)))
+        return self._processor.batch(observations, self._cameras, length, prompts)
 
-    def _views(self, pixels: Sequence[np.ndarray], prompts: Sequence[list[int]]) -> loader.ObservationBatch:
-        room = min(room for room in self._rooms if room >= max(map(len, prompts)))
-        return loader.ObservationBatch(*loader.pad(pixels, self._cameras), *loader.pad(prompts, room))
+    def _run(self, batch: ObservationBatch, noise: np.ndarray, mode: Mode | None) -> tuple[np.ndarray, list[Text]]:
+        """Returns normalised chunks and texts. Only calls of one shape take turns, so compiling holds up no others."""
+        with self._locks.setdefault((batch.prompt.shape, mode), threading.Lock()):
+            prefix = self._encode(batch)
+            chunks = noise[:, :0] if self._text_only else np.asarray(self._sample_actions(prefix, noise))
+            return chunks, self._decode_text(prefix, mode) if mode else [(None, None)] * len(noise)
 
-    def _run(
-        self, views: loader.ObservationBatch, noise: np.ndarray, mode: Mode | None
-    ) -> tuple[np.ndarray, list[Text]]:
-        """Normalised chunks, and texts. Only calls of one shape take turns, so a compilation holds up no others."""
-        with self._turns.setdefault((views.prompt.shape, mode), threading.Lock()):
-            prefix = self._encode(self._weights, views)
-            chunks = noise[:, :0] if self._text_only else np.asarray(self._integrate(self._weights, prefix, noise))
-            return chunks, self._speak(prefix, mode) if mode else [(None, None)] * len(noise)
-
-    def _finish(self, observed: Observed, normalised: np.ndarray, text: Text) -> Answer:
-        robot, request = observed.robot, observed.request
+    def _finish(self, processed: Processed, normalised: np.ndarray, text: Text) -> Answer:
+        """Puts a chunk into physical units and the frame that was asked for, within the limits."""
+        robot, request = processed.robot, processed.request
         chunk, limited = robot.denormalise(normalised), False
         if not robot.native or self._text_only:
             return Answer(chunk, self.frame_of(robot), *text)
@@ -196,17 +178,31 @@ class Policy:
             chunk, limited = control.limit(chunk, self._limits or control.Limits())
         return Answer(chunk, frame, *text, limited)
 
-    def _speak(self, prefix: trunk.Prefix, mode: Mode) -> list[Text]:
+    def _decode_text(self, prefix: trunk.Prefix, mode: Mode) -> list[Text]:
+        """Decodes each observation's likeliest text."""
+        tokenizer, reasoning = self._processor.tokenizer, mode == "reasoning"
         greedy = np.full((len(prefix.mask), 1, SamplingConfig(mode=mode).limit), decoding.GREEDY, np.float32)
-        drawn = jax.device_get(self._decode(self._weights, prefix, jnp.array(self._tokenizer.marker(mode)), greedy))
-        ends, reasoning = (drawn.lengths - drawn.finished)[:, 0], mode == "reasoning"
-        texts = self._tokenizer.decode([ids[:end].tolist() for ids, end in zip(drawn.tokens[:, 0], ends, strict=True)])
-        return [
-            (action.strip() if done and not isinstance(action, Invalid) else None, why.strip() if reasoning else None)
-            for (why, action), done in zip(
-                (self._tokenizer.split(t, reasoning) for t in texts), drawn.finished[:, 0], strict=True
-            )
-        ]
+        decoded = jax.device_get(self._decode(prefix, np.array(tokenizer.marker(mode)), greedy))
+        texts = []
+        for ids, length, finished in zip(
+            decoded.tokens[:, 0], decoded.lengths[:, 0], decoded.finished[:, 0], strict=True
+        ):
+            (text,) = tokenizer.decode([ids[: length - finished].tolist()])  # without the EOS
+            rationale, action = tokenizer.split(text, reasoning)
+            complete = finished and not isinstance(action, Invalid)
+            texts.append((action.strip() if complete else None, rationale.strip() if reasoning else None))
+        return texts
+
+
+def _load(checkpoint: files.PathLike, precision: str) -> tuple[Checkpoint, VLA]:
+    found = manifest.find(checkpoint, best=True)
+    return found, VLA.from_checkpoint(found, precision)
+
+
+def _has_trained_expert(checkpoint: Checkpoint, vla: VLA) -> bool:
+    if checkpoint.metadata.has_expert and checkpoint.format == 1:  # which does not record it
+        return bool(vla.expert.find("norm.kernel").any())  # zero until the expert is trained
+    return checkpoint.metadata.has_expert
 
 
 def _limits(robots: contract.Robots, top_speed: float | None, top_turn_rate: float | None) -> control.Limits | None:

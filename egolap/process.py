@@ -1,7 +1,5 @@
 """Settings of the whole process. They take effect only if made before JAX starts its threads."""
 
-import atexit
-import contextlib
 import ctypes
 import functools
 import multiprocessing
@@ -10,7 +8,6 @@ import platform
 import signal
 import sys
 import threading
-from collections.abc import Iterator
 
 import platformdirs
 
@@ -96,34 +93,12 @@ def follow_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-class Abandonable(threading.Thread):
-    """For a call that the process may have to leave unfinished."""
-
-
-@contextlib.contextmanager
-def leaving_calls_behind() -> Iterator[None]:
-    """Keeps the exit status. Tearing down the interpreter aborts the process if a thread is still inside XLA."""
-    status = 1
-
-    @atexit.register  # it runs after pending saves, and after the handlers that are registered later
-    def leave() -> None:
-        if any(isinstance(thread, Abandonable) for thread in threading.enumerate()):
-            sys.stdout.flush()
-            os._exit(status)
-
-    try:
-        yield
-        status = 0
-    except SystemExit as error:
-        status = error.code if isinstance(error.code, int) else int(error.code is not None)
-        raise
-
-
 def cores() -> int:
-    """That this process may use."""
+    """Counts the cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def release_memory() -> None:
+    """Returns freed memory to the system."""
     if _GLIBC:
         ctypes.CDLL(None).malloc_trim(0)

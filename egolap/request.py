@@ -1,14 +1,17 @@
 """What a policy is asked, checked as a recording's frames are. `data.contract` checks that it fits a robot."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import UInt8
 from PIL import Image
 
 from egolap.data.episode import Camera
 from egolap.data.images import BLACK
+from egolap.data.observation import Observation
 from egolap.errors import UserError
 from egolap.language.prompt import FRAME_NAMES, Frame
 
@@ -17,11 +20,10 @@ MAX_INSTRUCTION = 10_000  # characters
 MAX_SIDE = 8192  # pixels
 
 
-class Request(NamedTuple):
-    instruction: str
-    images: Images
-    state: Float[np.ndarray, " state"]
-    embodiment: str | None = None
+@dataclass(frozen=True)
+class Request(Observation):
+    """An observation, and how to answer it. An image may also be a PIL image, floats from 0 to 1, or None."""
+
     frame: Frame | None = None  # in which to answer; by default, the embodiment's
     seed: int | Sequence[int] | None = None  # of the expert's noise; by default, the policy's own stream
 
@@ -44,7 +46,7 @@ def checked(request: Request) -> Request:
         state = np.asarray(request.state, np.float32)
     except (TypeError, ValueError, OverflowError):
         raise UserError("state must be a row of finite numbers") from None
-    return request._replace(images=_cameras(request.images), state=state)
+    return dataclasses.replace(request, images=_cameras(request.images), state=state)
 
 
 def _cameras(images: Images) -> dict[Camera, UInt8[np.ndarray, "height width 3"]]:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from egolap import files
 from egolap.checkpoints import manifest, store
 from egolap.checkpoints.manifest import Checkpoint, ModelMetadata
-from egolap.data.loader import ObservationBatch
+from egolap.data.observation import ObservationBatch
 from egolap.errors import UserError
 from egolap.model import decoding, expert, head, trunk, vision
 from egolap.model.decoding import Decoded
@@ -177,7 +177,7 @@ class VLA(nnx.Module):
         inputs = jnp.concatenate([jnp.broadcast_to(forced, (batch, group, len(forced))), tokens[..., :-1]], axis=-1)
         offsets = jnp.arange(inputs.shape[-1])[None, None]
         causal = jnp.tri(inputs.shape[-1], dtype=bool)[None, None]
-        states, _ = trunk.run_text(weights, prefix.before(forced[:1]), inputs, offsets, causal)
+        states, _ = trunk.run_text(weights, prefix.for_text(forced[:1]), inputs, offsets, causal)
 
         predicting = states[:, :, -limit:].reshape(batch, group * limit, -1)
         nodes = jnp.broadcast_to(jnp.arange(group * limit).reshape(group, limit), tokens.shape)

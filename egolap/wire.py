@@ -2,7 +2,11 @@
 
 import dataclasses
 import functools
+import inspect
+import sys
+import typing
 from collections.abc import Hashable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
@@ -15,11 +19,33 @@ T = TypeVar("T")
 
 
 def pack(record: Any) -> bytes:
+    """Serialise plain values, arrays, dataclasses and pydantic models."""
     return msgpack.packb(record, default=_plain)
 
 
 def unpack(kind: type[T], message: bytes) -> T:
-    return _adapter(cast(Hashable, kind)).validate_python([decode(message)])[0]
+    """The inverse of `pack`, for a record of the type `kind`."""
+    return build(kind, decode(message))
+
+
+def build(kind: type[T], value: Any) -> T:
+    """Make decoded values into a record of the type `kind`. One that is so already stays as it is."""
+    return _adapter(cast(Hashable, kind)).validate_python([value])[0]
+
+
+def qualified_name(definition: Any) -> str:
+    """The `module:name` by which another process finds a class or function. A script goes by its file's name."""
+    module = definition.__module__
+    if module == "__main__":
+        module = Path(sys.modules[module].__file__ or "").stem
+    return f"{module}:{definition.__qualname__}"
+
+
+@functools.cache
+def annotations(function: Any) -> list[Any]:
+    """The types of a function's or a constructor's parameters, and then of its result."""
+    annotated = inspect.getattr_static(function, "__init__") if isinstance(function, type) else function
+    return list(typing.get_type_hints(annotated).values())
 
 
 def decode(message: bytes) -> Any:
@@ -38,10 +64,12 @@ def digest(arrays: Mapping[str, Any]) -> str:
 
 
 def array_digest(array: np.ndarray) -> str:
+    """Identifies one array's type, shape and bits."""
     return f"{array.dtype.name}{array.shape}{xxhash.xxh3_128_hexdigest(raw(array).data)}"
 
 
 def combine(digests: Mapping[str, str]) -> str:
+    """One digest of several named ones."""
     return xxhash.xxh3_128_hexdigest(pack(sorted(digests.items())))
 
 

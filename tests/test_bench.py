@@ -8,7 +8,7 @@ from egolap.bench.workloads import SMALL
 def test_needed_flops_of_bench_small():
     """By hand: 9.0 M multiplying weights for each of 3,072 tokens, and 5.2 M for each of 830, plus attention."""
     forward = 3072 * (2 * 8_978_432 + 16 * 256 * 830) + 830 * (2 * 5_177_344 + 12 * 256 * 830)
-    assert plan.grpo_flops(SMALL, plan.Shape(3, 62, 64 * 48))["learn"] == 3 * forward
+    assert plan.grpo_flops(SMALL, plan.SampleSize(3, 62, 64 * 48))["learn"] == 3 * forward
 
 
 def test_bench_small_is_the_stated_workload():
@@ -16,7 +16,7 @@ def test_bench_small_is_the_stated_workload():
     assert (result["prompt_tokens"], result["completion_tokens"], result["distinct_completions"]) == (62, 48, 4)
     phases = sum(result[f"{phase}_seconds"] for phase in ("wait", "reward", "learn"))
     assert 0.5 * result["seconds_per_update"] < phases <= result["seconds_per_update"]
-    needed = sum(plan.grpo_flops(SMALL, plan.Shape(3, 62, 4 * 48)).values())
+    needed = sum(plan.grpo_flops(SMALL, plan.SampleSize(3, 62, 4 * 48)).values())
     assert result["gflops"] * result["seconds_per_observation"] == pytest.approx(needed / 1e9)
 
 

@@ -151,7 +151,7 @@ gymnasium.register("Obedient-v0", Obedient)
 def test_an_environment_is_driven_and_filmed_at_its_fractional_rate(monkeypatch, kind, steps, metres, closed):
     monkeypatch.setattr(driving, "Policy", Forward)
     driver = driving.EpisodeRunner("", SimConfig(control=kind, max_steps=steps, batch=1, replan_seconds=1))
-    (outcome,) = driver.run(driving.Unit(task="Obedient-v0", seeds=[0], film=True))
+    (outcome,) = driver.run(driving.EpisodeRequest(task="Obedient-v0", seeds=[0], record_video=True))
     assert outcome.progress == pytest.approx(metres, abs=1e-6) and outcome.success == closed
     with av.open(io.BytesIO(outcome.video)) as video:
         assert [frame.time for frame in video.decode(video=0)] == pytest.approx(np.arange(steps) / 12.5)

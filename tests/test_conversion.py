@@ -27,7 +27,7 @@ from egolap.data import images, loader
 from egolap.data.dataset import Dataset
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
-from egolap.language.tokens import ECHO, SPECIAL, Tokenizer
+from egolap.language.tokens import REPEAT_LAST_PROMPT_TOKEN, SPECIAL, Tokenizer
 from egolap.model import expert, tree, vision, weights
 from egolap.policy import encode
 
@@ -230,14 +230,14 @@ def test_an_openpi_checkpoint_computes_what_openpi_does(lap):
     theirs = sentencepiece.SentencePieceProcessor(str(lap.parent / "words.model"))
     prompt, action = "Task: pick up 杯, State: 0 17 255; Answer: ", "move down 12 cm, close gripper"
     assert codec.prompt(prompt) == theirs.encode(prompt, add_bos=True)
-    assert codec.target(action, "unused")[0] == [ECHO, *theirs.encode(action, add_eos=True)]
+    assert codec.target(action, "unused")[0] == [REPEAT_LAST_PROMPT_TOKEN, *theirs.encode(action, add_eos=True)]
     assert metadata.conventions.rotation_step_deg == 10
     np.testing.assert_allclose(metadata.embodiments["one-arm"].statistics.actions.low, -0.1 * np.arange(1, 8))
 
 
 def test_sampling_with_no_marker_matches_transformers():
     tensors, uniforms = plain.random_weights(3), np.random.default_rng(0).random((1, 2, 4), np.float32)
-    sample = jax.jit(functools.partial(generate, MODEL, [ECHO], stop=-1))
+    sample = jax.jit(functools.partial(generate, MODEL, [REPEAT_LAST_PROMPT_TOKEN], stop=-1))
     drawn = sample(tensors, views(pictures(MODEL), PROMPT), uniforms)[-1]
     for tokens, found in zip(drawn.tokens[0], drawn.logprobs[0], strict=True):
         expected = plain.logprobs(plain.paligemma(tensors), pictures(MODEL), PROMPT, [], tokens)

@@ -9,7 +9,9 @@ import pytest
 import torch
 from plain import MODEL
 
-from egolap.config.jobs import GrpoConfig, LossConfig, OptimizerConfig
+from egolap.config.jobs import GrpoConfig
+from egolap.config.grpo import LossConfig
+from egolap.config.optimizer import OptimizerConfig
 from egolap.learner import gradients, loss
 from egolap.model import vision, weights
 from egolap.pretrain.trainer import moving_average

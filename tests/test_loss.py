@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from egolap.config.jobs import LossConfig
+from egolap.config.grpo import LossConfig
 from egolap.learner import loss
 
 # Three tokens and one of padding, as probabilities.

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from ours import generate
 from plain import MODEL
 
-from egolap.config.jobs import PretrainConfig, RoleConfig
+from egolap.config.jobs import PretrainConfig
+from egolap.config.hardware import RoleConfig
 from egolap.config.model import ModelConfig
 from egolap.data.loader import ObservationBatch
 from egolap.language.tokens import EOS

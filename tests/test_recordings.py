@@ -14,7 +14,7 @@ from commands import here, rows
 from recording import strew_litter
 from scipy.spatial.transform import Rotation
 
-from egolap.config.jobs import RewardConfig
+from egolap.config.grpo import RewardConfig
 from egolap.config.model import Conventions
 from egolap.data import windows
 from egolap.data.dataset import Dataset

@@ -6,7 +6,7 @@ from commands import TESTS, egolap
 from hypothesis import given
 from hypothesis import strategies as st
 
-from egolap.config.jobs import RewardConfig
+from egolap.config.grpo import RewardConfig
 from egolap.config.model import Conventions
 from egolap.errors import JobError, UserError
 from egolap.language import tokens

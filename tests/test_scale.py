@@ -23,7 +23,8 @@ from egolap import plan
 from egolap.bench.workloads import SMALL
 from egolap.checkpoints import manifest, store
 from egolap.cluster.ray_backend import private_environment
-from egolap.config.jobs import GrpoConfig, PretrainConfig
+from egolap.config.jobs import GrpoConfig
+from egolap.config.jobs import PretrainConfig
 from egolap.config.loading import load
 from egolap.config.model import ModelConfig
 from egolap.data.dataset import Dataset
@@ -212,7 +213,7 @@ def test_paper_size_steps_lower_for_64_tpus_and_are_planned_to_fit():
 @pytest.mark.long
 def test_plan_agrees_with_the_compiler():
     grpo = GrpoConfig(precision="float32", sampling={"max_tokens": 48})
-    pretraining, shape = PretrainConfig(precision="float32", batch_size=4), plan.Shape(3, 64, 64)
+    pretraining, shape = PretrainConfig(precision="float32", batch_size=4), plan.SampleSize(3, 64, 64)
     planned = plan.plan_grpo(grpo, SMALL, shape), plan.plan_pretraining(pretraining, SMALL, shape)
     steps = abstract_steps(grpo, pretraining, SMALL, mesh.Mesh.claim("learner", grpo.learner))
     for (step, *arguments), expected in zip(steps, planned, strict=True):

@@ -15,7 +15,8 @@ from recording import write_recording
 from egolap import wire
 from egolap.actors.sampler import Sampler
 from egolap.checkpoints import manifest, store
-from egolap.config.jobs import PretrainConfig, RewardConfig
+from egolap.config.jobs import PretrainConfig
+from egolap.config.grpo import RewardConfig
 from egolap.data.mixture import Mixture
 from egolap.errors import JobError, UserError
 from egolap.pretrain.examples import make_examples, measure

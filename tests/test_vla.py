@@ -12,7 +12,7 @@ from egolap.checkpoints import manifest, store
 from egolap.data import loader
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
-from egolap.language.tokens import ECHO
+from egolap.language.tokens import REPEAT_LAST_PROMPT_TOKEN
 from egolap.model import decoding, expert, trunk, vision
 from egolap.policy import Policy
 from egolap.vla import VLA
@@ -67,7 +67,7 @@ def test_the_module_gives_the_bits_of_the_pure_functions(sft, vla, examples):
     assert_same_bits(vla.jit(through_module)(batch), jax.jit(pure)(weights, batch))
 
 
-@pytest.mark.parametrize("marker", [[7, 9], [ECHO]])
+@pytest.mark.parametrize("marker", [[7, 9], [REPEAT_LAST_PROMPT_TOKEN]])
 def test_teacher_forcing_agrees_with_decoding(vla, examples, marker):
     def both(vla, batch):
         prefix = vla.encode(batch)

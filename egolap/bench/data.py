@@ -12,10 +12,11 @@ import av
 from egolap import process
 from egolap.bench import timing, workloads
 from egolap.config.base import Settings
-from egolap.config.model import Conventions, ExpertConfig
+from egolap.config.model import Conventions, ModelConfig
 from egolap.data import contract, loader
 from egolap.data.mixture import Mixture
 from egolap.data.prepare import prepare
+from egolap.data.processor import Processor
 from egolap.data.sources import open_source
 from egolap.data.spec import load_spec
 from egolap.data.survey import survey
@@ -68,17 +69,15 @@ def loading(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
         start = time.perf_counter()
         (data := Mixture(place)).verify()
         opening, order, positions = time.perf_counter() - start, loader.Loader(data.train, 0), itertools.count()
-        codec = Tokenizer(fit_tokenizer([data.train[0].instruction], conventions, 1024), conventions)
-        processor = loader.Processor(
-            codec, ExpertConfig(), contract.robots_for_datasets(contract.adapt({}, data), data)
-        )
+        tokenizer = Tokenizer(fit_tokenizer([data.train[0].instruction], conventions, 1024), conventions)
+        processor = Processor(tokenizer, ModelConfig(), contract.robots_for_datasets(contract.adapt({}, data), data))
 
         def batch() -> None:
-            windows = [order[next(positions)] for _ in range(BATCH)]
-            loader.stack(list(map(processor.observation, windows)), 224)
-            for window in windows:
-                codec.target(processor.target(window).action)
-                processor.actions(window)
+            samples = [order[next(positions)] for _ in range(BATCH)]
+            processor.batch([processor.observation(sample) for sample in samples])
+            for sample in samples:
+                tokenizer.target(processor.target(sample).action)
+                processor.actions(sample)
 
         seconds = timing.seconds(batch, BATCHES * repeats)
         return {

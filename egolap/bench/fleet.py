@@ -1,6 +1,5 @@
 """`egolap bench fleet`: how the real orchestrator scales on Ray, with timed stand-ins for the accelerators."""
 
-import contextlib
 import statistics
 import tempfile
 import time
@@ -8,11 +7,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from egolap.algorithms.grpo import Grpo
 from egolap.bench import stand_ins, workloads
+from egolap.cluster.workers import Role
 from egolap.config import loading
 from egolap.config.jobs import GrpoConfig
-from egolap.orchestrator.grpo import GrpoJob, GrpoRequirements, placed
 from egolap.orchestrator.opening import open_run
+from egolap.orchestrator.rl import RlJob, RlRequirements
+from egolap.training.setup import LearnerSetup
 
 SETTINGS = {
     "observations": 32,
@@ -25,9 +27,14 @@ SETTINGS = {
 WARM_UP = 2  # steps, by which the queue is in its steady state
 
 
-class TimedJob(GrpoJob):
-    LEARNER = stand_ins.TimedLearner
-    SAMPLER = stand_ins.TimedSampler
+class StandInGrpo(Grpo):
+    def actor(self) -> Role:
+        return Role(stand_ins.TimedSampler, (self.sampler_settings,))
+
+
+class StandInJob(RlJob):
+    def learner_role(self, setup: LearnerSetup) -> Role:
+        return Role(stand_ins.TimedLearner, ())
 
     def begin(self, step: int) -> None:
         """Start-up is not what is measured, so work begins when every actor has had its time to come up."""
@@ -47,13 +54,13 @@ def measure(updates: int, overrides: Iterable[str] = ()) -> dict[str, Any]:
         steps = WARM_UP + updates + config.fleet.staleness
         config = config.model_copy(update={"data": str(dataset.location), "steps": steps})
         with (
-            open_run(config, GrpoRequirements(), Path(scratch, "run"), Path(scratch, "start"), None) as run,
-            placed(config) as (site, config),
-            contextlib.closing(TimedJob(config, run, site)) as job,
+            open_run(config, RlRequirements(Grpo), Path(scratch, "run"), Path(scratch, "start")) as run,
+            StandInJob.started(StandInGrpo, run) as job,
         ):
             job.train()
         seconds = statistics.fmean(row["seconds"] for row in run.folder.rows()[WARM_UP : WARM_UP + updates])
-    sampling = stand_ins.UNIT_SECONDS * config.observations / config.unit_size / max(1, config.fleet.actors)
+    requests = config.observations / (config.sampling.batch * config.sampler.devices)
+    sampling = stand_ins.REQUEST_SECONDS * requests / max(1, config.fleet.actors)
     ideal = (max if config.fleet.staleness else sum)([sampling, stand_ins.LEARN_SECONDS])
     return {
         "actors": config.fleet.actors,

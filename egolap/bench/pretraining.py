@@ -7,15 +7,15 @@ from typing import Any
 from egolap import plan
 from egolap.bench import timing, workloads
 from egolap.config.jobs import PretrainConfig
+from egolap.config.supervised import UNAUGMENTED
 from egolap.orchestrator.pretraining import pretrain
 from egolap.pretrain import examples
-from egolap.pretrain.trainer import UNCHANGED
 from egolap.runs.folder import RunFolder
 from egolap.targets.target import make_target
 
 SETTINGS = {
     "batch_size": 8, "microbatches": 8, "precision": "float32", "flow_weight": 0, "reasoning_context": 1,
-    "reasoning_loss": 1, "augmentation": UNCHANGED.model_dump(), "validation": {"every": 0},
+    "reasoning_loss": 1, "augmentation": UNAUGMENTED.model_dump(), "validation": {"every": 0},
 }  # fmt: skip
 
 
@@ -29,11 +29,11 @@ def measure(steps: int, overrides: Iterable[str]) -> dict[str, Any]:
         metadata = workloads.make_checkpoint(workload, data, scratch / "start")
         processor = metadata.processor(data)
         target = make_target(config.target, processor, "")
-        text = examples.measure(config, processor, target, data, metadata.model.vision.image_size).text
-        prompt = processor.room(data.train).prompt_needed
+        text = examples.ExampleMaker(config, processor, target, data).text_length
+        prompt = processor.token_counts(data.train).prompt
         pretrain(config.model_copy(update={"data": str(data.location)}), scratch / "run", scratch / "start")
         seconds = statistics.median(row["seconds"] for row in RunFolder(scratch / "run").rows()[1:])
-    shape = plan.Shape(workload.cameras, prompt, text)
+    shape = plan.SampleSize(workload.cameras, prompt, text)
     flops = 3 * (plan.vision_flops(workload.model, shape) + plan.trunk_flops(workload.model, shape))
     return {
         "seconds_per_step": seconds,

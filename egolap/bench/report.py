@@ -13,14 +13,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from egolap.algorithms import records
 from egolap.bench import timing, workloads
-from egolap.config.jobs import GrpoConfig, RewardConfig
+from egolap.config.grpo import RewardConfig
+from egolap.config.jobs import GrpoConfig
 from egolap.config.model import Conventions
 from egolap.data.mixture import Mixture
 from egolap.language import grammar
 from egolap.rewards.scoring import Scorer, TextGroup
 from egolap.rollouts import Completions, Group, Target
-from egolap.runs import records
 from egolap.runs.folder import RunFolder
 from egolap.runs.info import DataOrder, RunInfo
 
@@ -78,9 +79,15 @@ def _random_step(config: GrpoConfig, dataset: Mixture, rng: np.random.Generator)
         tokens, logprobs = rng.integers(3, 300, shape, np.int32), -rng.random(shape, np.float32)
         samples = Completions(tokens=tokens, lengths=(tokens > 0).sum(1), finished=tokens[:, 0] > 0)
         groups.append(
-            Group(samples=samples, features=logprobs, prompt=[], sampler_logprobs=logprobs, reference_logprobs=logprobs)
+            Group(
+                completions=samples,
+                features=logprobs,
+                prompt=[],
+                sampler_logprobs=logprobs,
+                reference_logprobs=logprobs,
+            )
         )
     return records.ScoredStep(
-        step=1, version=0, windows=[dataset.train[i] for i in range(config.observations)],
+        step=1, version=0, samples=[dataset.train[i] for i in range(config.observations)],
         targets=[text.target for text in texts], groups=groups, scores=Scorer(RewardConfig()).score(texts),
     )  # fmt: skip

@@ -12,17 +12,19 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from egolap import files, plan, wire
+from egolap.actors.requests import RolloutRequest, SamplerSettings
 from egolap.actors.sampler import Sampler
 from egolap.bench import timing, workloads
 from egolap.checkpoints import manifest, store
 from egolap.config.base import Settings
-from egolap.config.jobs import CheckpointConfig, RewardConfig
+from egolap.config.grpo import RewardConfig
+from egolap.config.jobs import CheckpointConfig
 from egolap.config.model import Conventions
 from egolap.language import grammar
 from egolap.language.tokens import Tokenizer, fit_tokenizer
 from egolap.model import weights
 from egolap.rewards.service import RewardService
-from egolap.rollouts import Completions, RolloutRequest, Target
+from egolap.rollouts import Completions, Target
 from egolap.training import sync
 
 SMALL = workloads.WORKLOADS["bench-small"]
@@ -37,11 +39,21 @@ def sampling(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
         processor = workloads.make_checkpoint(SMALL, data, scratch / "start").processor(data)
         for size in (1, 8):
             config = workloads.configure(SMALL, 1, [*overrides, f"sampling.batch={size}"])
-            seen, room = [processor.observation(data.train[i]) for i in range(size)], processor.room(data.train)
-            work = RolloutRequest(step=1, indices=list(range(size)), observations=seen, prompt_room=room.prompt)
-            seconds = timing.seconds(functools.partial(Sampler(config, str(scratch / "start")).sample, work), repeats)
+            counts = processor.token_counts(data.train)
+            settings = SamplerSettings(
+                start=str(scratch / "start"),
+                robots=processor.robots,
+                prompt_length=counts.padded_prompt,
+                sampling=config.sampling,
+                precision=config.precision,
+                hardware=config.sampler,
+                scoring=config.update,
+            )
+            observations = [data.train[index].observation for index in range(size)]
+            request = RolloutRequest(step=1, indices=list(range(size)), observations=observations)
+            seconds = timing.seconds(functools.partial(Sampler(settings).rollout, request), repeats)
             tokens = config.sampling.group_size * config.sampling.limit
-            flops = plan.grpo_flops(SMALL.model, plan.Shape(SMALL.cameras, room.prompt_needed, tokens))
+            flops = plan.grpo_flops(SMALL.model, plan.SampleSize(SMALL.cameras, counts.prompt, tokens))
             results[f"unit_of_{size}"] = {
                 "seconds_per_observation": seconds / size,
                 "gflops": size * (flops["sample"] + flops["reference"]) / seconds / 1e9,

@@ -1,6 +1,5 @@
 """`egolap bench bench-small` and its kin: whole GRPO updates, timed by the run's own log."""
 
-import contextlib
 import os
 import statistics
 from collections.abc import Iterable
@@ -8,21 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from egolap import plan
+from egolap.algorithms.grpo import Grpo
 from egolap.bench import parity, policy, timing, workloads
 from egolap.config.jobs import GrpoConfig
 from egolap.data.mixture import Mixture
-from egolap.orchestrator.grpo import GrpoJob, GrpoRequirements, placed
 from egolap.orchestrator.opening import open_run
+from egolap.orchestrator.rl import RlJob, RlRequirements
 from egolap.training.mesh import reserve_cpu_devices
 
 PHASES = ("wait_seconds", "reward_seconds", "learn_seconds")
 
 
-class TimedJob(GrpoJob):
-    """It saves nothing, which at the paper's size would take longer than the updates."""
-
-    def _save(self, step: int) -> int:
-        return step
+class UnsavedJob(RlJob):
+    def save(self, step: int) -> None:
+        """Save nothing. At the paper's size, that would take longer than the updates."""
 
 
 def measure(name: str, updates: int, overrides: Iterable[str] = ()) -> dict[str, Any]:
@@ -39,23 +37,17 @@ def measure(name: str, updates: int, overrides: Iterable[str] = ()) -> dict[str,
 
 
 def time_updates(config: GrpoConfig, data: Mixture, start: Path, out: Path) -> dict[str, Any]:
-    """The first update compiles, and is not counted."""
+    """Run a GRPO job and time its updates. The first one compiles, and is not counted."""
     config = config.model_copy(update={"data": str(data.location)})
     before = timing.matmul_gflops(config.precision)
-    with (
-        open_run(config, GrpoRequirements(), out, start, None) as run,
-        placed(config) as (site, config),
-        contextlib.closing(TimedJob(config, run, site)) as job,
-    ):
+    with open_run(config, RlRequirements(Grpo), out, start) as run, UnsavedJob.started(Grpo, run) as job:
         job.train()
     (first, *rows), peak = run.folder.rows(), timing.peak_mib()
     rate = (before + timing.matmul_gflops(config.precision)) / 2
     median = {key: statistics.median(row[key] for row in rows) for key in ("seconds", "tokens", *PHASES)}
-    prompt_tokens, tokens = (
-        run.metadata.processor(data).room(data.train).prompt_needed,
-        median["tokens"] / config.observations,
-    )
-    shape = plan.Shape(data.cameras, prompt_tokens, tokens)
+    prompt_tokens = run.metadata.processor(data).token_counts(data.train).prompt
+    tokens = median["tokens"] / config.observations
+    shape = plan.SampleSize(data.cameras, prompt_tokens, tokens)
     work = {
         phase: flops * config.observations / 1e9 for phase, flops in plan.grpo_flops(run.metadata.model, shape).items()
     }

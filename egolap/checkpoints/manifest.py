@@ -19,8 +19,8 @@ from egolap.config.model import Conventions, ModelConfig
 from egolap.config.target import Actions
 from egolap.data import contract
 from egolap.data.embodiments import Embodiment
-from egolap.data.loader import Processor
 from egolap.data.mixture import Mixture
+from egolap.data.processor import Processor
 from egolap.errors import UserError
 from egolap.language.tokens import Tokenizer
 
@@ -69,16 +69,16 @@ class ModelMetadata(Settings):
         """Whether it has been trained on language actions."""
         return self.pretrained and self.actions == "language"
 
-    def processor(self, data: Mixture, trained_on: bool = False) -> Processor:
-        """The processor for `data`, which must fit; see `contract.robots_for_datasets`."""
-        robots = contract.robots_for_datasets(self.embodiments, data, trained_on)
+    def processor(self, data: Mixture | None = None, trained_on: bool = False) -> Processor:
+        """The processor for the checkpoint's own robots, or for `data`; see `contract.robots_for_datasets`."""
+        robots = contract.robots_for_datasets(self.embodiments, data, trained_on) if data else self.embodiments
         for name, robot in robots.items():
             if robot.action_size > self.model.expert.size:
                 raise UserError(f"{name} has {robot.action_size} action columns, which is over model.expert.size")
-        return Processor(Tokenizer(self.tokenizer, self.conventions), self.model.expert, robots)
+        return Processor(Tokenizer(self.tokenizer, self.conventions), self.model, robots)
 
     def having_seen(self, data: Mixture) -> Self:
-        """This card, for a model that has also been trained on `data`."""
+        """This metadata, for a model that has also been trained on `data`."""
         seen = [each for dataset in data.sets.values() for each in dataset.train.fingerprints().values()]
         return self.model_copy(update={"trained_episodes": list(dict.fromkeys([*self.trained_episodes, *seen]))})
 

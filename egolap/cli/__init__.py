@@ -4,11 +4,11 @@ import logging
 import signal
 import sys
 
-from egolap import process
+from egolap import process, shutdown
 from egolap.errors import JobError, StoppedError, UserError
 
 
-@process.leaving_calls_behind()
+@shutdown.leaving_calls_behind()
 def main() -> None:
     process.restart_with_huge_pages()
     process.tune()

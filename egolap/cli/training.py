@@ -76,7 +76,7 @@ def plan(
     from egolap.checkpoints import manifest
     from egolap.config.jobs import GrpoConfig, PretrainConfig
 
-    shape = plan.Shape(cameras, prompt_tokens, text_tokens)
+    shape = plan.SampleSize(cameras, prompt_tokens, text_tokens)
     if job == "pretrain":
         settings = job_settings(PretrainConfig, config, overrides, None)
         show(

@@ -12,7 +12,6 @@ import socket
 import sys
 import tempfile
 import traceback
-import typing
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -24,8 +23,8 @@ from etils import epath
 
 from egolap import process, wire
 from egolap.cluster import reaper
-from egolap.cluster.workers import Backend, Holder, RaisedError, Worker, WorkerLostError, collect
-from egolap.config.jobs import ClusterConfig, RoleConfig
+from egolap.cluster.workers import Backend, RaisedError, RoleShell, Worker, WorkerLostError, collect
+from egolap.config.hardware import ClusterConfig, RoleConfig
 from egolap.errors import JobError, UserError
 
 LOOPBACK = "127.0.0.1"
@@ -104,13 +103,15 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 class RayBackend(Backend):
+    """Runs each worker as a Ray actor."""
+
     remote = True
 
     def __init__(self, environment: dict[str, str] | None = None) -> None:
         self._environment = environment or {}
 
-    def spawn(self, name: str, role: RoleConfig) -> Worker:
-        return RayWorker(name, role, self._environment, self.logs)
+    def spawn(self, name: str, hardware: RoleConfig) -> Worker:
+        return RayWorker(name, hardware, self._environment, self.logs)
 
     def share(self, record: Any) -> Any:
         import ray
@@ -119,12 +120,13 @@ class RayBackend(Backend):
 
     @property
     def cpus(self) -> int:
+        """How many the cluster has."""
         import ray
 
         return max(1, int(ray.cluster_resources().get("CPU", 1)))
 
-    def settle(self, roles: dict[str, tuple[RoleConfig, int]]) -> dict[str, RoleConfig]:
-        """Each role, which comes with its count of processes, with `auto` replaced by a kind of device."""
+    def resolve_devices(self, roles: Mapping[str, tuple[RoleConfig, int]]) -> dict[str, RoleConfig]:
+        """Replace the device `auto` by what the cluster has. Each role comes with its number of processes."""
         import ray
 
         found = ray.cluster_resources()
@@ -136,7 +138,10 @@ class RayBackend(Backend):
                     f"{name}.device is auto, but the cluster has TPUs or too few GPUs for every process to have its "
                     "own; name each role's device, or set fleet.actors=0 to share"
                 )
-        return {n: r.model_copy(update={"device": kind}) if r.device == "auto" else r for n, (r, _) in roles.items()}
+        return {
+            name: role.model_copy(update={"device": kind}) if role.device == "auto" else role
+            for name, (role, _) in roles.items()
+        }
 
 
 class RayWorker(Worker):
@@ -146,25 +151,25 @@ class RayWorker(Worker):
         super().__init__(name, logs)
         self._needs = {"CPU": role.cpus, role.device.upper(): role.devices} if role.device != "cpu" else {}
         self._needs |= role.resources
-        self._actor = _host_class().options(
+        placed = _actor_class().options(
             num_cpus=role.cpus,
             num_gpus=role.devices if role.device == "gpu" else 0,
             resources=role.resources | ({"TPU": role.devices} if role.device == "tpu" else {}),
             scheduling_strategy="SPREAD",
             runtime_env={"py_executable": shlex.quote(role.python)} if role.python else None,
-        ).remote(name, environment | {"JAX_PLATFORMS": JAX_PLATFORMS[role.device]})  # fmt: skip
+        )
+        self._actor = placed.remote(name, environment | {"JAX_PLATFORMS": JAX_PLATFORMS[role.device]})
         self._ray = ray
 
     def submit(self, method: Callable[..., Any], *args: Any) -> Future[Any]:
         packed = [arg if isinstance(arg, self._ray.ObjectRef) else wire.pack(arg) for arg in args]
-        reply = self._actor.run.remote(f"{method.__module__}:{method.__qualname__}", *packed)
-        return self._future(reply, functools.partial(wire.unpack, _annotations(method)[-1]))
+        reply = self._actor.run.remote(wire.qualified_name(method), *packed)
+        return self._future(reply, functools.partial(wire.unpack, wire.annotations(method)[-1]))
 
     def locate(self, seconds: float) -> str:
+        reply = self._future(self._actor.locate.remote(), tuple)
         try:
-            ((self.host, port, self.pid),) = collect(
-                [self], [self._future(self._actor.locate.remote(), tuple)], seconds
-            )
+            self.host, port, self.pid = collect([self], [reply], seconds)[0]
         except WorkerLostError as error:
             raise WorkerLostError(f"{error}; has the cluster room for {self._needs or 'it'}?") from None
         return f"{self.host}:{port}"
@@ -198,8 +203,8 @@ class RayWorker(Worker):
         return self._explain(RaisedError(reason, "".join(traceback.format_exception(error)), retry=lost))
 
 
-class Host(Holder):
-    """The Ray actor."""
+class RayActor(RoleShell):
+    """The worker's own end on Ray. It unpacks each call, and packs its result."""
 
     def __init__(self, name: str, environment: dict[str, str]) -> None:
         self._name = name
@@ -218,18 +223,12 @@ class Host(Holder):
 
     def run(self, name: str, *packed: bytes) -> bytes:
         method = pkgutil.resolve_name(name)
-        args = [wire.unpack(kind, arg) for kind, arg in zip(_annotations(method), packed, strict=False)]
+        args = [wire.unpack(kind, arg) for kind, arg in zip(wire.annotations(method), packed, strict=False)]
         return wire.pack(self.invoke(method, args))
 
 
 @functools.cache
-def _host_class() -> Any:
+def _actor_class() -> Any:
     import ray
 
-    return ray.remote(Host)
-
-
-@functools.cache
-def _annotations(method: Any) -> list[Any]:
-    """The types of the parameters, then of the result."""
-    return list(typing.get_type_hints(vars(method)["__init__"] if isinstance(method, type) else method).values())
+    return ray.remote(RayActor)

@@ -1,4 +1,4 @@
-"""A role object somewhere, behind calls with deadlines. Here: in this process. `cluster` puts it on Ray."""
+"""A worker holds one role object, behind calls with deadlines. Here are the interface and the in-process back end."""
 
 import abc
 import os
@@ -9,13 +9,13 @@ import traceback
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from concurrent.futures import Future
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import platformdirs
 from etils import epath
 
-from egolap import files, process
-from egolap.config.jobs import RoleConfig
+from egolap import files, shutdown
+from egolap.config.hardware import RoleConfig
 from egolap.errors import JobError, UserError
 
 Arguments = ParamSpec("Arguments")
@@ -24,6 +24,13 @@ LEAVE_SECONDS = 5
 LOGS = "logs"  # within a run folder
 # JAX's and torch's, by name, since a worker may import neither.
 DEVICE_ERRORS = {"JaxRuntimeError", "AcceleratorError", "OutOfMemoryError"}
+
+
+class Role(NamedTuple):
+    """A plain class for a worker to build, and the arguments to build it with. All must be annotated."""
+
+    cls: Any
+    arguments: tuple[Any, ...]
 
 
 class WorkerLostError(JobError):
@@ -39,6 +46,8 @@ class RaisedError(Exception):
 
 
 class Worker(abc.ABC):
+    """The caller's handle on a worker."""
+
     def __init__(self, name: str, logs: epath.Path | None = None) -> None:
         self.name, self.host, self.pid = name, socket.gethostname(), 0
         self._logs = logs or files.path(platformdirs.user_log_path("egolap"))
@@ -52,7 +61,8 @@ class Worker(abc.ABC):
         """Wait until the process exists, and return a free address on its host."""
 
     @abc.abstractmethod
-    def kill(self) -> None: ...
+    def kill(self) -> None:
+        """Stop the worker."""
 
     def call(
         self,
@@ -61,11 +71,17 @@ class Worker(abc.ABC):
         *args: Arguments.args,
         **_: Arguments.kwargs,
     ) -> Result:
+        """Call a method of the role, and wait at most `seconds` for its result."""
         return collect([self], [self.submit(method, *args)], seconds)[0]
 
-    def build(self, seconds: float, role: type, *args: Any) -> None:
+    def build(self, seconds: float, role: Role) -> None:
+        """Wait for the process, and build its role object."""
         self.locate(seconds)
-        collect([self], [self.submit(role, *args)], seconds)
+        collect([self], [self.submit(role.cls, *role.arguments)], seconds)
+
+    def describe(self) -> dict[str, Any]:
+        """The worker, as `egolap status` lists it."""
+        return {"role": self.name, "host": self.host, "pid": self.pid, "state": "up"}
 
     def _explain(self, raised: RaisedError) -> JobError:
         """Write the traceback to a file, and make the one-line error that names the file."""
@@ -92,10 +108,11 @@ def collect(workers: Sequence[Worker], calls: Sequence[Future[Any]], seconds: fl
     return [call.result() for call in calls]
 
 
-class Holder:
-    """The worker's own end: one role object."""
+class RoleShell:
+    """The worker's own end, which holds the role object."""
 
     def invoke(self, method: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """Call a method of the role, or build the role if `method` is its class."""
         try:
             if not isinstance(method, type):
                 return method(self._role, *args)
@@ -123,7 +140,8 @@ class Backend:
     remote = False
     logs: epath.Path | None = None  # where the tracebacks of workers go; by default, the user's log folder
 
-    def spawn(self, name: str, role: RoleConfig) -> Worker:
+    def spawn(self, name: str, hardware: RoleConfig) -> Worker:
+        """Begin to start a worker, which has no role yet."""
         return LocalWorker(name, self.logs)
 
     def share(self, record: Any) -> Any:
@@ -132,29 +150,31 @@ class Backend:
 
 
 class LocalWorker(Worker):
+    """Runs each call on a thread of this process. Arguments and results are passed as they are."""
+
     def __init__(self, name: str, logs: epath.Path | None = None) -> None:
         super().__init__(name, logs)
-        self._holder: Holder | None = Holder()
+        self._shell: RoleShell | None = RoleShell()
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()  # one thread may kill while another submits
 
     def submit(self, method: Callable[..., Any], *args: Any) -> Future[Any]:
         future: Future[Any] = Future()
 
-        def run(holder: Holder) -> None:
+        def run(shell: RoleShell) -> None:
             try:
-                future.set_result(holder.invoke(method, args))
+                future.set_result(shell.invoke(method, args))
             except RaisedError as error:
                 future.set_exception(self._explain(error))
             except BaseException as error:
                 future.set_exception(error)
 
         with self._lock:
-            if self._holder is None:
+            if self._shell is None:
                 future.set_exception(WorkerLostError(f"{self.name} was stopped"))
             else:
                 # A daemon, so that a call that hangs cannot keep the process alive.
-                self._thread = process.Abandonable(target=run, args=(self._holder,), name=self.name, daemon=True)
+                self._thread = shutdown.Abandonable(target=run, args=(self._shell,), name=self.name, daemon=True)
                 self._thread.start()
         return future
 
@@ -164,6 +184,6 @@ class LocalWorker(Worker):
 
     def kill(self) -> None:
         with self._lock:
-            self._holder = None
+            self._shell = None
         if self._thread:
             self._thread.join(LEAVE_SECONDS)

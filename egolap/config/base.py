@@ -3,7 +3,7 @@
 import difflib
 import typing
 from collections.abc import Iterator
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
 
@@ -11,6 +11,8 @@ from egolap.config.provenance import Provenance
 from egolap.errors import UserError
 
 COMMAS = pydantic.BeforeValidator(lambda x: x.split(",") if isinstance(x, str) else x)  # a list, typed as a,b
+Share = Annotated[float, pydantic.Field(ge=0, le=1)]
+Decay = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
 
 class Settings(pydantic.BaseModel):

@@ -5,8 +5,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from egolap.config.base import Command
-from egolap.config.jobs import Decay, OptimizerConfig
+from egolap.config.base import Command, Decay
+from egolap.config.optimizer import OptimizerConfig
 
 MAX_CODES = 65_536
 Chunks = Annotated[int, Field(ge=1, le=10_000_000)]

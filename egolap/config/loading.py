@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from egolap.config.base import Command
 from egolap.config.codecs import FastConfig, OatConfig
 from egolap.config.grid import GridConfig
-from egolap.config.jobs import GrpoConfig, PretrainConfig
+from egolap.config.jobs import GrpoConfig, JobConfig, PretrainConfig
 from egolap.config.provenance import Provenance, Sources
 from egolap.errors import UserError
 from egolap.files import PathLike
@@ -25,7 +25,7 @@ Job = TypeVar("Job", bound=Command)
 
 def load(schema: type[Job], source: PathLike, overrides: Iterable[str] = ()) -> Job:
     """Defaults, then the preset or file `source`, then the overrides."""
-    tables = {file: _with_command(table, file, schema.COMMAND) for table, file in _lineage(source, PRESETS)}
+    tables = {file: _with_command(table, file, schema) for table, file in _lineage(source, PRESETS)}
     overrides = list(overrides)
     config = schema.parse(override(functools.reduce(_merge, tables.values()), overrides), str(source))
 
@@ -78,12 +78,19 @@ def _parse_toml(text: str, source: str) -> Table:
         raise UserError(f"{source}: not valid TOML: {error}") from None
 
 
-def _with_command(table: Table, file: Path, command: str) -> Table:
-    """A file's top-level keys, which are for the training commands, then its table for this one."""
-    sections = {name: table.pop(name, {}) for name in COMMANDS}
-    if not isinstance(sections[command], dict):
-        raise UserError(f"{file}: '{command}' must be a table, written [{command}]")
-    return _merge(table if command in (PretrainConfig.COMMAND, GrpoConfig.COMMAND) else {}, sections[command])
+def _with_command(table: Table, file: Path, schema: type[Command]) -> Table:
+    """A file's top-level keys, which are for the training commands, merged with its table for this command.
+
+    A schema that extends another command's reads that command's table first.
+    """
+    commands = [vars(kind)["COMMAND"] for kind in reversed(schema.__mro__) if "COMMAND" in vars(kind)]
+    sections = {name: table.pop(name, {}) for name in dict.fromkeys([*COMMANDS, *commands])}
+    merged = table if issubclass(schema, JobConfig) else {}
+    for command in commands:
+        if not isinstance(sections[command], dict):
+            raise UserError(f"{file}: '{command}' must be a table, written [{command}]")
+        merged = _merge(merged, sections[command])
+    return merged
 
 
 def _lineage(source: PathLike, presets: Path) -> list[tuple[Table, Path]]:

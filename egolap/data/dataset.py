@@ -19,6 +19,7 @@ from jaxtyping import Float, Int
 from egolap.config.base import Settings
 from egolap.config.model import ARM_STATE, CHUNK_STEPS
 from egolap.data.episode import Camera
+from egolap.data.observation import Observation
 from egolap.data.spec import SPEC_FILE
 from egolap.data.statistics import Statistics
 from egolap.errors import UserError
@@ -61,10 +62,16 @@ class Sample:
     state: Float[np.ndarray, " state"]
     actions: Float[np.ndarray, "steps action"]
     images: list[bytes]
-    cameras: Sequence[str]  # that took them
+    cameras: Sequence[Camera]  # that took them
     subtask: str = ""
     boxes: str = ""
     trace: str = ""
+
+    @property
+    def observation(self) -> Observation:
+        """What the robot sees here. Its embodiment is the dataset's name."""
+        images = dict(zip(self.cameras, self.images, strict=True))
+        return Observation(self.instruction, images, self.state, self.dataset)
 
     @property
     def grippers(self) -> list[bool | None]:

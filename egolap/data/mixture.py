@@ -122,6 +122,11 @@ class Mixture:
         return {"sets": rows}
 
 
+def load_dataset(location: PathLike) -> Mixture:
+    """Open a prepared dataset, or a mixture's file. Its `train` and `heldout` are sequences of `Sample`s."""
+    return Mixture(location)
+
+
 def _members(file: Path) -> Mapping[str, Member]:
     listed = MixtureFile.parse(loading.read_extended(file, PRESETS), str(file)).sets
     members = {name: member for name, member in listed.items() if member.share}

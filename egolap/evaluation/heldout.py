@@ -10,16 +10,19 @@ from jaxtyping import Int
 from tqdm import tqdm
 
 from egolap import files
-from egolap.actors.sampler import Sampler
+from egolap.actors.evaluator import Evaluator
+from egolap.actors.replica import Replica
+from egolap.actors.requests import EvalRequest, EvalResult, SamplerSettings
 from egolap.checkpoints import manifest
-from egolap.config.jobs import GrpoConfig, RewardConfig, SamplingConfig
-from egolap.data import contract
+from egolap.config.grpo import RewardConfig, SamplingConfig
+from egolap.config.jobs import GrpoConfig
+from egolap.data import contract, padding
 from egolap.data.dataset import Sample
-from egolap.data.loader import Processor
 from egolap.data.mixture import ConcatenatedSplit, Mixture
+from egolap.data.processor import Processor
 from egolap.errors import UserError
 from egolap.rewards.service import RewardService
-from egolap.rollouts import Probe, ProbeResult, Scores, Target
+from egolap.rollouts import Scores
 from egolap.runs.folder import RunFolder
 from egolap.runs.records import read_step, write_table
 
@@ -28,22 +31,20 @@ BATCH = 16
 Measures = dict[str, np.ndarray]  # one value for each observation
 
 
-def make_probe(
-    heldout: ConcatenatedSplit, processor: Processor, positions: Sequence[int], prompt_room: int, samples: int = SAMPLES
-) -> tuple[Probe, list[Target]]:
-    windows = [heldout[position] for position in positions]
-    probe = Probe(
-        step=0,
+def make_request(
+    heldout: ConcatenatedSplit, processor: Processor, positions: Sequence[int], samples: int = SAMPLES
+) -> EvalRequest:
+    """Ask for the held-out observations at these positions, with so many sampled completions of each."""
+    chosen = [heldout[position] for position in positions]
+    return EvalRequest(
         indices=list(positions),
-        observations=[processor.observation(window) for window in windows],
-        prompt_room=prompt_room,
+        observations=[processor.observation(sample) for sample in chosen],
+        actions=np.stack([processor.actions(sample) for sample in chosen]),
         samples=samples,
-        actions=np.stack([processor.actions(window) for window in windows]),
     )
-    return probe, [processor.target(window) for window in windows]
 
 
-def by_observation(results: Sequence[ProbeResult], scores: Sequence[Scores]) -> Measures:
+def by_observation(results: Sequence[EvalResult], scores: Sequence[Scores]) -> Measures:
     """Costs count an invalid completion at its penalty, so that saying nothing never looks good."""
     costs, valid = -np.stack([each.rewards for each in scores]), np.stack([each.valid for each in scores])
     return {
@@ -137,22 +138,23 @@ def _measure(
     if not (positions := dataset.heldout.evenly_spaced(observations or len(dataset.heldout))):
         raise UserError(f"{dataset.location} has no held-out second of motion; prepare it with a smaller holdout_every")
     own = trained.sampling if isinstance(trained, GrpoConfig) else SamplingConfig()
-    room = {key: max(getattr(own, key), getattr(SamplingConfig(), key)) for key in ("max_tokens", "reasoning_tokens")}
-    sampling = SamplingConfig.parse({"mode": (mode := mode or own.mode), "batch": BATCH} | room, "--mode")
-    sampler = Sampler(GrpoConfig(sampling=sampling, precision=trained.precision), str(checkpoint.folder))
+    limits = {key: max(getattr(own, key), getattr(SamplingConfig(), key)) for key in ("max_tokens", "reasoning_tokens")}
+    sampling = SamplingConfig.parse({"mode": mode or own.mode, "batch": BATCH} | limits, "--mode")
+    settings = SamplerSettings(
+        start=str(checkpoint.folder),
+        robots=processor.robots,
+        prompt_length=processor.token_counts(dataset.train).padded_prompt,
+        sampling=sampling,
+        precision=trained.precision,
+    )
+    evaluator, results = Evaluator(Replica(settings)), []
+    for part in tqdm(padding.batches(positions, BATCH), "held-out batches", disable=None):
+        results += evaluator.evaluate(make_request(dataset.heldout, processor, part, samples))
     episodes = episodes_of(dataset, (dataset.heldout[position] for position in positions))
-    prompt_room = processor.room(dataset.train).prompt
-    probes = (
-        make_probe(dataset.heldout, processor, positions[first : first + BATCH], prompt_room, samples)
-        for first in tqdm(range(0, len(positions), BATCH), "held-out batches", disable=None)
-    )
-    if checkpoint.metadata.actions != "language":  # there are no words to cost
-        return {"flow_loss": np.concatenate([sampler.flow_losses(probe) for probe, _ in probes]), "episode": episodes}
-    service = RewardService(
-        RewardConfig(), checkpoint.metadata.tokenizer, checkpoint.metadata.conventions, mode == "reasoning"
-    )
-    results, scores = [], []
-    for probe, targets in probes:
-        results += (found := sampler.probe(probe))
-        scores += service.score(targets, [result.samples for result in found])
+    metadata = checkpoint.metadata
+    if metadata.actions != "language":  # there are no words to cost
+        return {"flow_loss": np.array([result.flow_loss for result in results]), "episode": episodes}
+    service = RewardService(RewardConfig(), metadata.tokenizer, metadata.conventions, sampling.mode == "reasoning")
+    targets = [processor.target(dataset.heldout[position]) for position in positions]
+    scores = service.score(targets, [result.completions for result in results if result.completions])
     return by_observation(results, scores) | {"episode": episodes}

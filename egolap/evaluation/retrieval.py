@@ -1,36 +1,33 @@
 """Cross-embodiment retrieval (§4.4): does a robot's moment lie nearest to a person doing the same thing?"""
 
-import functools
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from egolap import files
-from egolap.checkpoints import manifest, store
-from egolap.config.model import ModelConfig
-from egolap.data import contract, loader
+from egolap.checkpoints import manifest
+from egolap.data import contract, padding
 from egolap.data.dataset import Sample
 from egolap.data.mixture import ConcatenatedSplit, Mixture
+from egolap.data.observation import ObservationBatch
 from egolap.errors import UserError
 from egolap.evaluation import heldout
 from egolap.evaluation.heldout import Measures
-from egolap.model import trunk, vision
-from egolap.model.layers import Weights
+from egolap.vla import VLA
 
 DIRECTIONS = ("robot_to_human", "human_to_robot")
 OBSERVATIONS, MAX_OBSERVATIONS = 1024, 8192  # of each kind of body
 
 
-def pool(model: ModelConfig, weights: Weights, views: loader.ObservationBatch) -> Float[Array, "B D"]:
-    """The mean of the last layer over images and prompt."""
-    states, prefix = trunk.run_prefix(model.trunk, weights, vision.observe(model.vision, weights, *views))
-    return jnp.mean(states, axis=1, where=prefix.mask[..., None])
+def pool(vla: VLA, batch: ObservationBatch) -> Float[Array, "B D"]:
+    """Average the trunk's last layer over images and prompt."""
+    states, mask = vla.features(batch)
+    return jnp.mean(states, axis=1, where=mask[..., None])
 
 
 def first_ranks(
@@ -44,13 +41,13 @@ def first_ranks(
     return 1 + ((similarity >= nearest) & ~same).sum(1)
 
 
-def skill(window: Sample) -> str:
-    """The verb: the first word of its subtask, or else of its instruction."""
-    return next(iter(re.findall(r"\w+", (window.subtask or window.instruction).casefold())), "")
+def skill(sample: Sample) -> str:
+    """Name a sample's skill by its verb: the first word of its subtask, or else of its instruction."""
+    return next(iter(re.findall(r"\w+", (sample.subtask or sample.instruction).casefold())), "")
 
 
 def measure(checkpoint: manifest.Checkpoint, dataset: Mixture, observations: int) -> Measures:
-    """A row for each query, the robots' first."""
+    """Rank each query's nearest match on the other side. The robots' queries come first."""
     sides = queries(dataset, observations)
     features = np.split(_features(checkpoint, dataset, [*sides[0], *sides[1]]), [len(sides[0])])
     robots, people = (np.array(list(map(skill, side))) for side in sides)
@@ -66,6 +63,7 @@ def measure(checkpoint: manifest.Checkpoint, dataset: Mixture, observations: int
 
 
 def by_direction(measures: Measures) -> dict[str, Measures]:
+    """Turn ranks into recall at 1 and reciprocal rank, for each of the two directions."""
     rank = measures["rank"]
     values = {"r1": 1.0 * (rank == 1), "mrr": 1 / rank, "chance_r1": measures["chance"], "episode": measures["episode"]}
     return {
@@ -77,13 +75,14 @@ def by_direction(measures: Measures) -> dict[str, Measures]:
 def retrieve(
     run: files.PathLike, data: files.PathLike | None = None, observations: int = OBSERVATIONS
 ) -> dict[str, Any]:
+    """Measure how well a checkpoint's features of robots and of people find each other."""
     checkpoint = manifest.find(run)
     found = by_direction(measure(checkpoint, heldout.data_of(checkpoint, data), observations))
     return {name: heldout.summarise(each) | {"queries": len(each["r1"])} for name, each in found.items()}
 
 
 def queries(dataset: Mixture, observations: int) -> list[list[Sample]]:
-    """Held-out windows of robots, and of people, with the skills that both show."""
+    """Held-out samples of robots, and of people, with the skills that both show."""
     if observations > MAX_OBSERVATIONS:
         raise UserError(f"retrieval takes at most {MAX_OBSERVATIONS} observations; ask for fewer")
     sides = []
@@ -98,19 +97,18 @@ def queries(dataset: Mixture, observations: int) -> list[list[Sample]]:
             f"the robots and people of {dataset.location} share under two skills, by the first word of their "
             "subtasks or instructions; use sets that have more in common"
         )
-    return [[window for window in side if skill(window) in shared] for side in sides]
+    return [[sample for sample in side if skill(sample) in shared] for side in sides]
 
 
-def _features(checkpoint: manifest.Checkpoint, dataset: Mixture, windows: Sequence[Sample]) -> Float[np.ndarray, "N D"]:
-    """The instruction is withheld, since it names the skill. An unknown body has its set's statistics."""
-    metadata, model = checkpoint.metadata, checkpoint.metadata.model
-    processor = metadata.model_copy(update={"embodiments": contract.adapt(metadata.embodiments, dataset)}).processor(
-        dataset
-    )
-    weights = jax.device_put(store.load(checkpoint.folder / manifest.WEIGHTS, ("vision.", "trunk."), dtype="float32"))
-    seen = [processor.observation(replace(window, instruction="")) for window in windows]
-    room, pooled = max(len(each.prompt) for each in seen), jax.jit(functools.partial(pool, model))
-    seen += seen[-1:] * (-len(seen) % heldout.BATCH)
-    batches = (seen[first : first + heldout.BATCH] for first in range(0, len(seen), heldout.BATCH))
-    views = (loader.stack(batch, model.vision.image_size, dataset.cameras, room) for batch in batches)
-    return np.concatenate([pooled(weights, each) for each in views])[: len(windows)]
+def _features(checkpoint: manifest.Checkpoint, dataset: Mixture, samples: Sequence[Sample]) -> Float[np.ndarray, "N D"]:
+    """Embed samples without their instructions, which name the skill. An unknown body has its dataset's statistics."""
+    robots = contract.adapt(checkpoint.metadata.embodiments, dataset)
+    processor = checkpoint.metadata.model_copy(update={"embodiments": robots}).processor(dataset)
+    pooled = VLA.from_checkpoint(checkpoint).jit(pool)
+    observations = [replace(sample.observation, instruction="") for sample in samples]
+    length = max(len(processor.prompt(each)) for each in observations)
+    features = []
+    for part in padding.batches(observations, heldout.BATCH):
+        batch = processor.batch(padding.repeat_last(part, heldout.BATCH), dataset.cameras, length)
+        features.append(pooled(batch)[: len(part)])
+    return np.concatenate(features)

@@ -67,16 +67,19 @@ def _control(config: PretrainConfig, baseline: RunFolder, dataset: Mixture) -> P
     metadata, rows, rl = manifest.find(baseline.path).metadata, baseline.rows(), baseline.info().config
     processor, cameras = metadata.processor(dataset, trained_on=True), dataset.cameras
     windows = [dataset.train[position] for position in dataset.train.evenly_spaced(SAMPLED_WINDOWS)]
-    prompt = round(np.mean([len(processor.observation(window).prompt) for window in windows]))
+    prompt = round(np.mean([len(processor.prompt(processor.observation(window))) for window in windows]))
     lengths = [
         [len(processor.tokenizer.target(processor.target(w).action, r)[0]) for r in ("", w.rationale)] for w in windows
     ]
     text = float(np.mean(lengths, axis=0) @ [1 - config.reasoning_context, config.reasoning_context])
     groups = len(rows) * rl["observations"]
-    spent = plan.grpo_flops(metadata.model, plan.Shape(cameras, prompt, sum(row["tokens"] for row in rows) / groups))
+    spent = plan.grpo_flops(
+        metadata.model, plan.SampleSize(cameras, prompt, sum(row["tokens"] for row in rows) / groups)
+    )
     total = groups * (spent["sample"] + spent["reference"] + rl["update"]["passes"] * spent["learn"])
     steps = max(
-        2, round(total / config.batch_size / plan.pretrain_flops(metadata.model, plan.Shape(cameras, prompt, text)))
+        2,
+        round(total / config.batch_size / plan.pretrain_flops(metadata.model, plan.SampleSize(cameras, prompt, text))),
     )
     schedule = {
         "warmup_steps": min(config.optimizer.warmup_steps, steps // 10),

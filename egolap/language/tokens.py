@@ -11,7 +11,7 @@ from egolap.errors import UserError
 from egolap.language import grammar, grounding, prompt
 
 PAD, EOS, BOS = 0, 1, 2  # as in PaliGemma
-ECHO = -1  # in place of an empty marker: a repeat of the prompt's last token; see `trunk.Prefix.before`
+REPEAT_LAST_PROMPT_TOKEN = -1  # stands in for an empty marker; see `trunk.Prefix.for_text`
 SPECIAL = ("<pad>", "<eos>", "<bos>")
 CODE, SEGMENT = "<code{}>", "<seg000>"
 MAX_PROMPT_TOKENS = 1024
@@ -50,7 +50,7 @@ class Tokenizer:
         if mode == "reasoning" and not self.conventions.reason_marker:
             raise UserError("this checkpoint has no markers, so it gives no rationales; use the action mode")
         text = self.conventions.action_marker if mode == "action" else self.conventions.reason_marker
-        return self.encode(text) or [ECHO]
+        return self.encode(text) or [REPEAT_LAST_PROMPT_TOKEN]
 
     def split(self, text: str, reasoning: bool) -> tuple[str, str]:
         """Splits a completion into rationale and action. In reasoning mode, one without the action marker has none."""

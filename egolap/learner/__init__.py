@@ -1,4 +1,4 @@
-"""The GRPO learner role."""
+"""The learner role of RL, and GRPO's objective."""
 
 from egolap import process
 

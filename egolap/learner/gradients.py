@@ -1,89 +1,110 @@
 """The gradient of whole groups, with each prefix run forward once and backward once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from egolap.config.jobs import GrpoConfig
+from egolap.config.grpo import LossConfig
 from egolap.config.model import TrunkConfig
-from egolap.data import loader
+from egolap.data.padding import pad
 from egolap.learner import loss
 from egolap.model import tree, trunk
 from egolap.model.layers import KV, Weights
 from egolap.rollouts import Group
 
+Packer = Callable[[Int[np.ndarray, "B G T"], Int[np.ndarray, "B G"]], tree.Tree]  # from tokens and lengths
 
-class Pass(NamedTuple):
+
+class Microbatch(NamedTuple):
     """The groups that go through the model together."""
 
     inputs: trunk.PrefixInputs
     tree: tree.Tree
-    tokens: loss.Tokens
-    encoded: trunk.PrefixVjp | None = None  # if the sampler has done that already
+    tokens: loss.TokenBatch
 
 
 def assemble(
     groups: Sequence[Group],
     advantages: Float[np.ndarray, "B G"],
-    shares: Float[np.ndarray, " B"],
-    marker: list[int],
-    chunk_tokens: int,
-    prompt_room: int = 1,
-    merge: bool = True,
+    group_weights: Float[np.ndarray, " B"],
+    pack: Packer,
+    prompt_length: int = 1,
     image_tokens: int = 0,
-) -> Pass:
-    """Pack groups into the arrays of one pass.
+) -> Microbatch:
+    """Pack groups into the arrays of one microbatch.
 
-    `shares` is each group's part of the loss. A group with none only fills the shape, and its text is not run.
-    Image features are padded to at least `image_tokens`. All hosts must pad alike, since the prompt comes after them.
+    Args:
+        groups: This host's rows of the microbatch.
+        advantages: One for each completion.
+        group_weights: Each group's part of the loss. A group with none only fills the shape, and its text is not run.
+        pack: Arranges completions as a token tree.
+        prompt_length: Prompts are padded to at least this.
+        image_tokens: Likewise for image features. All hosts must pad these alike, since the prompt comes after them.
     """
     image_tokens = max(image_tokens, *(len(group.features) for group in groups))
-    features, images = loader.pad([group.features for group in groups], image_tokens)
-    prompt, live = loader.pad([group.prompt for group in groups], prompt_room)
-    ids = np.stack([group.samples.tokens for group in groups])
-    lengths = np.stack([group.samples.lengths for group in groups])
-    sampler = np.stack([group.sampler_logprobs for group in groups])
-    within = np.arange(ids.shape[-1]) < lengths[..., None]
-    tokens = loss.Tokens(
-        shares=(within * shares[:, None, None] / (ids.shape[1] * lengths[..., None])).astype(np.float32),
+    features = pad([group.features for group in groups], image_tokens)
+    prompts = pad([group.prompt for group in groups], prompt_length)
+    inputs = trunk.PrefixInputs(features.values, prompts.values, np.concatenate([features.mask, prompts.mask], axis=1))
+
+    ids = np.stack([group.completions.tokens for group in groups])
+    lengths = np.stack([group.completions.lengths for group in groups])
+    sampler_logprobs = np.stack([group.sampler_logprobs for group in groups])
+    # The loss is a mean over each completion's tokens, then over completions, then over groups.
+    group_size, limit = ids.shape[1:]
+    is_token = np.arange(limit) < lengths[..., None]
+    loss_weights = is_token * group_weights[:, None, None] / (group_size * lengths[..., None])
+    tokens = loss.TokenBatch(
+        loss_weights=loss_weights.astype(np.float32),
         advantages=np.broadcast_to(advantages[..., None], ids.shape).astype(np.float32),
-        sampler=sampler,
-        reference=np.stack([group.reference_logprobs for group in groups]),
-        old=sampler,
+        sampler_logprobs=sampler_logprobs,
+        reference_logprobs=np.stack([group.reference_logprobs for group in groups]),
+        old_logprobs=sampler_logprobs,
     )
-    inputs = trunk.PrefixInputs(features, prompt, np.concatenate([images, live], axis=1))
-    return Pass(inputs, tree.pack(marker, ids, lengths * (shares > 0)[:, None], chunk_tokens, merge), tokens)
+    return Microbatch(inputs, pack(ids, lengths * (group_weights > 0)[:, None]), tokens)
 
 
 def accumulate(
-    model: TrunkConfig, config: GrpoConfig, total: Weights, trained: Weights, frozen: Weights, batch: Pass, fresh: Array
+    model: TrunkConfig,
+    config: LossConfig,
+    temperature: float,
+    remat: bool,
+    total: Weights,
+    trainable: Weights,
+    frozen: Weights,
+    batch: Microbatch,
+    on_policy: Bool[Array, ""],
+    encoded: trunk.PrefixVjp | None = None,
 ) -> tuple[Weights, dict[str, Array]]:
-    """Add the pass's gradient to `total`, in float32.
+    """Add the gradient of the microbatch's GRPO loss to `total`, in float32.
 
-    Chunks of completions are differentiated one after another against the prefix's keys and values. The cotangents
-    of those add up, and go back through the prefix together.
+    Blocks of completion tokens are differentiated one after another against the prefix's keys and values. The
+    cotangents of those add up, and go back through the prefix together. `encoded` is the prefix's forward pass, if
+    that has been run already.
     """
-    remat, temperature = config.learner.remat, config.sampling.temperature
+    prefix, vjp = encoded or trunk.encode_for_gradient(model, remat, trainable, frozen, batch.inputs)
 
-    encoded, pull_back = batch.encoded or trunk.encode_for_gradient(model, remat, trained, frozen, batch.inputs)
-    layers = encoded.layers
+    def block_loss(trainable: Weights, layers: tuple[KV, ...], block: tree.Chunk) -> tuple[Array, dict[str, Array]]:
+        weights = frozen | trainable
+        logprobs = tree.score_chunk(
+            model, weights, prefix._replace(layers=layers), block, batch.tree.tokens, temperature, remat
+        )
+        in_block = block.nodes >= 0
+        tokens = batch.tokens._replace(loss_weights=batch.tokens.loss_weights * in_block)
+        return loss.grpo_loss(config, logprobs, tokens, on_policy)
 
-    def chunk_loss(trained: Weights, layers: tuple[KV, ...], chunk: tree.Chunk) -> tuple[Array, dict[str, Array]]:
-        prefix = encoded._replace(layers=layers)
-        logprobs = tree.score_chunk(model, frozen | trained, prefix, chunk, batch.tree.tokens, temperature, remat)
-        tokens = batch.tokens._replace(shares=batch.tokens.shares * (chunk.nodes >= 0))
-        return loss.grpo_loss(config.loss, logprobs, tokens, fresh)
-
-    def add_chunk(index: Array, sums: tuple) -> tuple:
-        gradients = jax.grad(chunk_loss, (0, 1), has_aux=True)(trained, layers, batch.tree.chunk(index))
+    def add_block(index: Array, sums: tuple) -> tuple:
+        gradients = jax.grad(block_loss, (0, 1), has_aux=True)(trainable, prefix.layers, batch.tree.chunk(index))
         return jax.tree.map(jnp.add, sums, gradients)
 
-    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), layers)
-    start = (total, zeros), dict.fromkeys(loss.STATISTICS, jnp.zeros(()))
-    (total, cotangents), statistics = jax.lax.fori_loop(0, batch.tree.used.max(), add_chunk, start)
-    (through_prefix,) = pull_back(jax.tree.map(lambda c, x: c.astype(x.dtype), cotangents, layers))
+    no_cotangents = jax.tree.map(lambda x: jnp.zeros(x.shape), prefix.layers)
+    no_statistics = dict.fromkeys(loss.STATISTICS, jnp.zeros(()))
+    start = (total, no_cotangents), no_statistics
+    (total, cotangents), statistics = jax.lax.fori_loop(0, batch.tree.used.max(), add_block, start)
+
+    cotangents = jax.tree.map(lambda cotangent, x: cotangent.astype(x.dtype), cotangents, prefix.layers)
+    (through_prefix,) = vjp(cotangents)
     return jax.tree.map(jnp.add, total, through_prefix), statistics

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from egolap.config.jobs import LossConfig
+from egolap.config.grpo import LossConfig
 
 PerToken = Float[Array | np.ndarray, "*shape"]
 MAX_LOG_RATIO = 20.0  # bounded before exp, since an infinity there turns into a NaN gradient

@@ -63,7 +63,7 @@ def decode(
         merge: whether duplicates run as one row. If not, as for a baseline, every step runs the whole group.
     """
     batch, group, max_tokens = uniforms.shape
-    prefix = prefix.before(marker[:1])
+    prefix = prefix.for_text(marker[:1])
     cache_length = len(marker) + max_tokens - 1
     row_counts = _row_counts(group) if merge else [group]
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from egolap.config.model import TrunkConfig
-from egolap.language.tokens import ECHO
+from egolap.language.tokens import REPEAT_LAST_PROMPT_TOKEN
 from egolap.model.layers import (
     KV,
     RopeCosSin,
@@ -39,14 +39,14 @@ class Prefix(NamedTuple):
     mask: Bool[Array, "B P"]
     last_token: Int[Array, " B"]
 
-    def before(self, first: Int[Array, " #B"]) -> "Prefix":
+    def for_text(self, first: Int[Array, " #B"]) -> "Prefix":
         """Returns the prefix as it is seen by text that opens with the token `first`.
 
-        With no marker, the prompt's last token predicts the first of the text. So the text opens with `ECHO`, a repeat
-        of that token. The original is masked here, and the repeat takes its position and gets the same keys and values.
+        With no marker, the prompt's last token predicts the first of the text. So the text opens with a repeat of that
+        token. The original is masked here, and the repeat takes its position and gets the same keys and values.
         """
         is_last = jnp.cumsum(self.mask, axis=-1) == self.mask.sum(-1, keepdims=True)
-        repeated = is_last & (first == ECHO)[:, None]
+        repeated = is_last & (first == REPEAT_LAST_PROMPT_TOKEN)[:, None]
         return self._replace(mask=self.mask & ~repeated)
 
     def rope_after(self, offsets: Int[Array, "#B #R N"], max_offset: int) -> RopeCosSin:
@@ -90,7 +90,7 @@ class PrefixVjp(NamedTuple):
     """An encoded prefix, with the backward pass of its encoding."""
 
     prefix: Prefix
-    pull_back: Any  # from the cotangents of the prefix's layers to the gradient; it holds the activations
+    vjp: Any  # from the cotangents of the prefix's layers to the gradient; it holds the activations
 
 
 def encode_for_gradient(
@@ -102,8 +102,8 @@ def encode_for_gradient(
         prefix = encode_prefix(config, frozen | trained, inputs, remat)
         return prefix.layers, prefix
 
-    _, pull_back, prefix = jax.vjp(encode, trained, has_aux=True)
-    return PrefixVjp(prefix, pull_back)
+    _, vjp, prefix = jax.vjp(encode, trained, has_aux=True)
+    return PrefixVjp(prefix, vjp)
 
 
 def run_text(
@@ -120,7 +120,7 @@ def run_text(
     A token sees the whole prefix, its row of the cache, and what `mask` allows of its own row. `offsets` are positions,
     counted from the end of the prefix.
     """
-    tokens = jnp.where(tokens == ECHO, prefix.last_token[:, None, None], tokens)
+    tokens = jnp.where(tokens == REPEAT_LAST_PROMPT_TOKEN, prefix.last_token[:, None, None], tokens)
     x = _embed(weights, tokens)
     cos_sin = prefix.rope_after(offsets, max_offset=len(cache.filled) if cache else mask.shape[-1])
     block = jax.checkpoint(_text_block) if remat else _text_block

@@ -14,12 +14,12 @@ from egolap import files
 from egolap.checkpoints import manifest
 from egolap.checkpoints.manifest import Checkpoint
 from egolap.cluster import ray_backend
-from egolap.cluster.workers import LOGS, Backend
+from egolap.cluster.fleet import Fleet, FleetSpec
+from egolap.cluster.workers import LOGS, Backend, Role
 from egolap.config.closed_loop import SimConfig
-from egolap.config.jobs import ClusterConfig, RoleConfig
-from egolap.envs.runner import EpisodeRunner, Unit
+from egolap.config.hardware import ClusterConfig
+from egolap.envs.runner import EpisodeRequest, EpisodeRunner
 from egolap.evaluation import success
-from egolap.orchestrator import pool
 from egolap.runs import trials
 from egolap.runs.folder import RunFolder
 from egolap.runs.trials import SimResult
@@ -50,44 +50,49 @@ def measure_all(runs: Sequence[files.PathLike], config: SimConfig, address: str 
     checkpoints = [manifest.find(each, best=True) for each in runs]
     settings, results = ClusterConfig(address=address), []
     tasks.select(config.tasks)
-    with ray_backend.connect(settings) if config.workers else contextlib.nullcontext(Backend()) as site:
+    with ray_backend.connect(settings) if config.workers else contextlib.nullcontext(Backend()) as backend:
         for checkpoint in checkpoints:
             holder = RunFolder.holding(checkpoint.folder)
             placed = (
                 dataclasses.replace(checkpoint, step=0) if holder and checkpoint.folder == holder.start else checkpoint
             )
-            results.append(measure(site, settings, placed, config, holder.path if holder else placed.folder, "eval"))
+            results.append(measure(backend, settings, placed, config, holder.path if holder else placed.folder, "eval"))
     return results
 
 
 def measure(
-    site: Backend, settings: ClusterConfig, checkpoint: Checkpoint, config: SimConfig, home: epath.Path, purpose: str
+    backend: Backend, settings: ClusterConfig, checkpoint: Checkpoint, config: SimConfig, home: epath.Path, purpose: str
 ) -> SimResult:
     """The suite's results are kept, and not measured twice. Your own environment may have changed since."""
     folder, names = trials.place(home, checkpoint.weights_digest, purpose, config), tasks.select(config.tasks)
-    if (folder / trials.EPISODES).exists() and set(names) <= tasks.TASKS.keys():
+    if (folder / trials.EPISODES).exists() and all(map(tasks.is_builtin, names)):
         return trials.read(folder)
     folder.mkdir(parents=True, exist_ok=True)
     seeds = range(FIRST_SEEDS[purpose], FIRST_SEEDS[purpose] + config.episodes)
     units = [
-        Unit(task=name, seeds=list(seeds[first : first + UNIT_EPISODES]), film=first == 0 and purpose == "eval")
+        EpisodeRequest(
+            task=name, seeds=list(seeds[first : first + UNIT_EPISODES]), record_video=first == 0 and purpose == "eval"
+        )
         for name in names
         for first in range(0, len(seeds), UNIT_EPISODES)
     ]
-    role = EpisodeRunner, str(checkpoint.folder), SimConfig.model_validate(trials.settings_of(config))
-    workers = max(1, config.workers * site.remote)
-    site.logs = home / LOGS
-    with contextlib.closing(
-        pool.spread(site, settings, workers, RoleConfig(device="cpu"), role, EpisodeRunner.run, units)
-    ) as done:
-        outcomes = [vars(each) for unit in tqdm(done, "tasks", len(units), disable=None, leave=False) for each in unit]
+    spec = FleetSpec(
+        name="worker",
+        role=Role(EpisodeRunner, (str(checkpoint.folder), SimConfig.model_validate(trials.settings_of(config)))),
+        size=min(len(units), config.workers) if backend.remote and config.workers else 1,
+        deadline_seconds=settings.step_seconds,
+    )
+    backend.logs = home / LOGS
+    with Fleet(backend, settings, spec) as fleet:
+        done = tqdm(fleet.map(EpisodeRunner.run, units), "tasks", len(units), disable=None, leave=False)
+        outcomes = [vars(each) for unit in done for each in unit]
     outcomes.sort(key=lambda each: (names.index(each["task"]), each["seed"]))
     return trials.write(folder, checkpoint.step, purpose, config, outcomes)
 
 
-def keep_best(site: Backend, settings: ClusterConfig, run: RunFolder, config: SimConfig, step: int) -> None:
+def keep_best(backend: Backend, settings: ClusterConfig, run: RunFolder, config: SimConfig, step: int) -> None:
     """The holder is measured with today's settings too."""
-    trial = functools.partial(measure, site, settings, config=config, home=run.path, purpose="selection")
+    trial = functools.partial(measure, backend, settings, config=config, home=run.path, purpose="selection")
     folder = manifest.step_folder(run.path, step) if step else run.start
     candidate = dataclasses.replace(Checkpoint.open(folder), step=step)
     holder = manifest.find(run.path / manifest.BEST) if manifest.saved_steps(run.path / manifest.BEST) else None

@@ -1,6 +1,7 @@
 """The loop that both training commands share: steps, the log, checkpoints, signals and learner restarts."""
 
 import abc
+import collections
 import contextlib
 import errno
 import logging
@@ -9,19 +10,21 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tqdm import tqdm
 
-from egolap.cluster.workers import LOGS, Backend, Worker, WorkerLostError, collect
+from egolap.checkpoints.manifest import Checkpoint
+from egolap.cluster.workers import LOGS, Backend, Role, WorkerLostError
 from egolap.config.jobs import JobConfig
 from egolap.errors import JobError, StoppedError
+from egolap.orchestrator.learners import LearnerHosts
 from egolap.orchestrator.opening import OpenRun
-from egolap.rollouts import Peer
 from egolap.runs import status
 from egolap.runs.folder import Row
 from egolap.runs.tracking import Tracker
+from egolap.training.setup import LearnerSetup
 
 MAX_SKIPPED = 5  # steps in a row with a non-finite update
 REPORT_SECONDS = 30  # between lines of progress, where there is no terminal for a bar
@@ -29,25 +32,29 @@ log = logging.getLogger(__name__)
 
 
 class Job(abc.ABC):
-    LEARNER: ClassVar[Any]
-    SHOWN: ClassVar[tuple[str, ...]]
+    """A subclass says what the learner is, and what one step does."""
 
-    def __init__(self, config: JobConfig, run: OpenRun, site: Backend) -> None:
-        self.config, self.run, self.site = config, run, site
-        site.logs = run.folder.path / LOGS
-        self.learners: list[Worker] = []
+    def __init__(self, config: JobConfig, run: OpenRun, backend: Backend, progress: Sequence[str]) -> None:
+        """`progress` names the metrics that are shown while it trains."""
+        self.config, self.run, self.backend = config, run, backend
+        backend.logs = run.folder.path / LOGS
+        self.learner = LearnerHosts(backend, config.cluster)
+        self._progress = progress
         self._signal = 0
         self._listed: list[dict[str, Any]] = []
         self._reported = time.monotonic()
 
     @abc.abstractmethod
-    def learner_arguments(self, resume: str | None) -> tuple[Any, ...]: ...
+    def learner_role(self, setup: LearnerSetup) -> Role:
+        """One host of the learner. It needs the methods `save(step)` and `wait()`."""
 
     @abc.abstractmethod
-    def step(self, step: int) -> Row: ...
+    def step(self, step: int) -> Row:
+        """Train for one step, and return its metrics."""
 
     @abc.abstractmethod
-    def validate(self, step: int) -> Row: ...
+    def validate(self, step: int) -> Row:
+        """Measure the weights after `step` on held-out data."""
 
     def begin(self, step: int) -> None:  # noqa: B027
         """Called once the learner holds the state after `step`."""
@@ -59,22 +66,24 @@ class Job(abc.ABC):
         """Called once a save that was due has begun."""
 
     def processes(self) -> list[dict[str, Any]]:
+        """The job's processes, for `egolap status`."""
         driver = {"role": "driver", "host": socket.gethostname(), "pid": os.getpid(), "state": "up"}
-        return [driver, *map(describe, self.learners)]
+        return [driver, *self.learner.processes()]
 
     def train(self) -> None:
         """Run to `steps`. A lost learner is replaced, and work resumes from the newest checkpoint."""
-        failures, last_start = 0, -1
-        with self._signals():
+        failures: collections.Counter[int] = collections.Counter()  # by the step from which the attempt began
+        with self._handling_signals():
             while True:
                 resume = self.run.folder.resume_point()
                 done = resume.step if resume else 0
-                failures, last_start = failures if done == last_start else 0, done
                 try:
-                    return self._train_from(done, str(resume.folder) if resume else None)
+                    self.learner.start(self._learner_setup(resume), self.learner_role)
+                    return self._train_from(done)
                 except WorkerLostError as error:
                     self.check_signal()
-                    if (failures := failures + 1) > self.config.cluster.restarts or not self.site.remote:
+                    failures[done] += 1
+                    if failures[done] > self.config.cluster.restarts or not self.backend.remote:
                         raise JobError(f"{error}; run the same command to resume") from error
                     log.warning("%s; going back to the newest checkpoint", error)
                 except OSError as error:
@@ -83,74 +92,77 @@ class Job(abc.ABC):
                         reason = f"cannot write to {self.run.folder.path}: no space left on the disk"
                     raise JobError(f"{reason}; checkpoints are whole, so run the same command to resume") from error
                 finally:
-                    for worker in self.learners:
-                        worker.kill()
-
-    def call_learner(self, method: Callable[..., Any], *args: Any) -> Any:
-        """Every host makes the call, and the first one's answer counts."""
-        calls = [worker.submit(method, *args) for worker in self.learners]
-        return collect(self.learners, calls, self.config.cluster.step_seconds)[0]
+                    self.learner.kill()
 
     def check_signal(self) -> None:
+        """Raise `StoppedError` if the user has asked the job to stop."""
         if self._signal:
             raise StoppedError(self._signal)
 
-    def keep_watch(self) -> None:
-        """Call this while waiting."""
+    def heartbeat(self) -> None:
+        """Answer signals, and keep the list of processes up to date. Call this while waiting."""
         self.check_signal()
-        if (processes := self.processes()) != self._listed:
+        processes = self.processes()
+        if processes != self._listed:
             status.write_processes(self.run.folder, processes)
             self._listed = processes
 
-    def _train_from(self, done: int, resume: str | None) -> None:
+    def save(self, step: int) -> None:
+        """Begin to save a checkpoint. The log is written out first, so that no checkpoint is ahead of it."""
+        self.run.folder.flush()
+        self.learner.call("save", step)
+
+    def _learner_setup(self, resume: Checkpoint | None) -> LearnerSetup:
+        config, folder = self.config, self.run.folder
+        return LearnerSetup(
+            run=str(folder.path),
+            data=str(self.run.dataset.location),
+            start=str(folder.start) if folder.info().start_digest else None,
+            resume=str(resume.folder) if resume else None,
+            metadata=self.run.metadata,
+            seed=config.seed,
+            precision=config.precision,
+            hardware=config.learner,
+            checkpoints=config.checkpoint,
+            start_seconds=config.cluster.start_seconds,
+        )
+
+    def _train_from(self, done: int) -> None:
         config, folder = self.config, self.run.folder
         if done:
             log.info("resuming %s after step %d of %d", folder.path, done, config.steps)
-        self._start_learners(resume)
         self.begin(done)
         saved, skipped, clock = done, 0, time.monotonic()
         bar = tqdm(desc=config.COMMAND, initial=done, total=config.steps, unit="step", disable=None)
         with bar, contextlib.closing(Tracker(config.wandb, folder, done)) as tracker:
             try:
                 for step in range(done + 1, config.steps + 1):
-                    self.keep_watch()
-                    row = self.step(step)
+                    self.heartbeat()
+                    metrics = self.step(step)
                     if config.due(step, config.validation.every) and len(self.run.dataset.heldout):
-                        row |= {f"heldout_{name}": value for name, value in self.validate(step).items()}
+                        metrics |= {f"heldout_{name}": value for name, value in self.validate(step).items()}
                     self.run.check_lock()
-                    clock, before = time.monotonic(), clock
-                    folder.append(row := {"step": step, "seconds": clock - before} | row)
+                    now = time.monotonic()
+                    row = {"step": step, "seconds": now - clock} | metrics
+                    folder.append(row)
                     tracker.add(row)
-                    done, skipped = step, _count_skipped(step, row, skipped)
+                    done, clock = step, now
+                    skipped = _count_skipped(step, row, skipped)
                     if self.wants_save(step):
-                        saved = self._save(step)
+                        self.save(step)
+                        saved = step
                         self.saved(step)
                     self._show(bar, step, row)
             except StoppedError:
                 if done > saved:
-                    self._save(done)
-                self.call_learner(self.LEARNER.wait)
+                    self.save(done)
+                self.learner.call("wait")
                 log.warning("stopped and saved after step %d; run the same command to resume", done)
                 raise
-        self.call_learner(self.LEARNER.wait)
-
-    def _start_learners(self, resume: str | None) -> None:
-        role, seconds = self.config.learner, self.config.cluster.start_seconds
-        self.learners = [self.site.spawn(f"learner {rank}", role) for rank in range(role.hosts)]
-        coordinator, *_ = [worker.locate(seconds) for worker in self.learners]
-        calls = [
-            worker.submit(self.LEARNER, *self.learner_arguments(resume), Peer(rank=rank, coordinator=coordinator))
-            for rank, worker in enumerate(self.learners)
-        ]
-        collect(self.learners, calls, seconds)
-
-    def _save(self, step: int) -> int:
-        self.run.folder.flush()
-        self.call_learner(self.LEARNER.save, step)
-        return step
+        self.learner.call("wait")
 
     def _show(self, bar: tqdm, step: int, row: Row) -> None:
-        shown = ", ".join(f"{name} {row[name]:.4g}" for name in self.SHOWN)
+        shown = ", ".join(f"{name} {row[name]:.4g}" for name in self._progress)
         bar.set_postfix_str(shown, refresh=False)
         bar.update()
         if time.monotonic() - self._reported > REPORT_SECONDS or step == self.config.steps:
@@ -160,7 +172,7 @@ class Job(abc.ABC):
                 log.info("%s step %d of %d: %s", self.config.COMMAND, step, self.config.steps, shown)
 
     @contextlib.contextmanager
-    def _signals(self) -> Iterator[None]:
+    def _handling_signals(self) -> Iterator[None]:
         """The first SIGTERM or Ctrl-C asks for a save after this step. A second leaves at once."""
 
         def handle(number: int, _: Any) -> None:
@@ -177,11 +189,8 @@ class Job(abc.ABC):
                 signal.signal(number, handler or signal.SIG_DFL)
 
 
-def describe(worker: Worker, **more: Any) -> dict[str, Any]:
-    return {"role": worker.name, "host": worker.host, "pid": worker.pid, "state": "up"} | more
-
-
 def _count_skipped(step: int, row: Row, before: int) -> int:
+    """Count the steps in a row whose update was not applied, and end the job after too many."""
     if not row["skipped"]:
         return 0
     if before + 1 >= MAX_SKIPPED:

@@ -3,13 +3,23 @@
 from collections.abc import Generator, Sequence
 
 from egolap.cluster import ray_backend
-from egolap.config.jobs import ClusterConfig, RoleConfig
+from egolap.cluster.fleet import Fleet, FleetSpec
+from egolap.cluster.workers import Role
+from egolap.config.hardware import ClusterConfig, RoleConfig
 from egolap.data.prepare import Order, Preparer
 from egolap.data.writing import Entry
-from egolap.orchestrator import pool
 
 
 def on_cluster(address: str, order: Order, indices: Sequence[int]) -> Generator[Entry, None, None]:
-    settings, hardware = ClusterConfig(address=address), RoleConfig(device="cpu", cpus=1)
-    with ray_backend.connect(settings) as site:
-        yield from pool.spread(site, settings, site.cpus, hardware, (Preparer, order), Preparer.write, indices)
+    """Prepare the episodes with these indices, and yield each one's entry."""
+    cluster = ClusterConfig(address=address)
+    with ray_backend.connect(cluster) as backend:
+        spec = FleetSpec(
+            name="worker",
+            role=Role(Preparer, (order,)),
+            size=min(backend.cpus, len(indices)),
+            hardware=RoleConfig(device="cpu", cpus=1),
+            deadline_seconds=cluster.step_seconds,
+        )
+        with Fleet(backend, cluster, spec) as fleet:
+            yield from fleet.map(Preparer.write, indices)

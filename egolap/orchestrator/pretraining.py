@@ -6,7 +6,7 @@ from typing import Any
 from egolap import files
 from egolap.checkpoints.manifest import Checkpoint, ModelMetadata
 from egolap.cluster import ray_backend
-from egolap.cluster.workers import Backend
+from egolap.cluster.workers import Backend, Role
 from egolap.config.jobs import PretrainConfig
 from egolap.conversion.convert import imported
 from egolap.data.mixture import Mixture
@@ -17,19 +17,21 @@ from egolap.pretrain.trainer import Pretrainer
 from egolap.runs.folder import Row, RunFolder
 from egolap.runs.status import status
 from egolap.targets import codecs
+from egolap.training.setup import LearnerSetup
 
 
 def pretrain(
     config: PretrainConfig, out: files.PathLike, init: files.PathLike | None = None, fork: files.PathLike | None = None
 ) -> dict[str, Any]:
-    """Train, or resume, the run at `out`. Returns its status."""
+    """Pre-train the run at `out`, from the checkpoint `init` if there is one, or resume it. Returns its status."""
     with open_run(config, PretrainRequirements(), out, init, fork) as run, contextlib.ExitStack() as stack:
         if not run.finished:
-            config, site = run.config, Backend()
+            config, backend = run.config, Backend()
             if config.learner.hosts > 1 or config.cluster.address:
-                site = stack.enter_context(ray_backend.connect(config.cluster))
-                config = config.model_copy(update=site.settle({"learner": (config.learner, config.learner.hosts)}))
-            PretrainJob(config, run, site).train()
+                backend = stack.enter_context(ray_backend.connect(config.cluster))
+                roles = {"learner": (config.learner, config.learner.hosts)}
+                config = config.model_copy(update=backend.resolve_devices(roles))
+            PretrainJob(config, run, backend, ("text_loss", "flow_loss")).train()
     return status(out)
 
 
@@ -68,16 +70,13 @@ def _codec(config: PretrainConfig, earlier: RunFolder | None) -> codecs.ActionTo
 
 
 class PretrainJob(Job):
-    LEARNER = Pretrainer
-    SHOWN = ("text_loss", "flow_loss")
+    config: PretrainConfig
 
-    def learner_arguments(self, resume: str | None) -> tuple[Any, ...]:
-        folder = self.run.folder
-        start = str(folder.start) if folder.info().start_digest else None
-        return self.config, str(folder.path), str(self.run.dataset.location), self.run.metadata, start, resume
+    def learner_role(self, setup: LearnerSetup) -> Role:
+        return Role(Pretrainer, (setup, self.config))
 
     def step(self, step: int) -> Row:
-        return self.call_learner(Pretrainer.update, step)
+        return self.learner.call("update", step)
 
     def validate(self, step: int) -> Row:
-        return self.call_learner(Pretrainer.validate)
+        return self.learner.call("validate")

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, UInt32
 
-from egolap.config.jobs import AugmentationConfig
+from egolap.config.supervised import AugmentationConfig
 
 LUMA = (0.299, 0.587, 0.114)
 
@@ -13,7 +13,7 @@ LUMA = (0.299, 0.587, 0.114)
 def augment(
     config: AugmentationConfig, key: UInt32[Array, " 2"], images: Float[Array, "C S S 3"]
 ) -> Float[Array, "C S S 3"]:
-    """Pixels in [0, 255]. One sample's cameras get the same changes."""
+    """Crop, rotate and recolour pixels in [0, 255] at random. One sample's cameras get the same changes."""
     size, (chain_key, saturation_key) = images.shape[1], jax.random.split(key)
     crop = int(config.crop * size)
     steps = [augmax.RandomCrop(crop, crop), augmax.Resize(size, size)] if crop < size else []

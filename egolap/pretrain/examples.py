@@ -1,4 +1,4 @@
-"""Windows as supervised examples. Each one's random choices come from its own generator."""
+"""Samples as batches of supervised examples. Each example's random choices come from its own generator."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,88 +6,86 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from egolap.config.jobs import PretrainConfig
-from egolap.data import loader
+from egolap.config.supervised import SupervisedConfig
 from egolap.data.dataset import Sample
+from egolap.data.loader import calibration_samples
 from egolap.data.mixture import Mixture
-from egolap.language.tokens import Tokenizer
+from egolap.data.observation import ObservationBatch
+from egolap.data.padding import pad
+from egolap.data.processor import Processor
 from egolap.model import expert
-from egolap.targets.target import Target
+from egolap.targets.target import TextTarget
 
 
 class Examples(NamedTuple):
-    views: loader.ObservationBatch
-    blank: Bool[np.ndarray | Array, "B C"]
+    """All that the supervised loss needs of a batch, its random numbers included."""
+
+    observations: ObservationBatch
+    blank: Bool[np.ndarray | Array, "B C"]  # the cameras whose images are turned black
     augmentation_keys: UInt32[np.ndarray | Array, "B 2"]
     text: Int[np.ndarray | Array, "B N"]
     labels: Int[np.ndarray | Array, "B N"]  # the token after each of `text`
-    supervised: Bool[np.ndarray | Array, "B N"]
+    loss_mask: Bool[np.ndarray | Array, "B N"]
     actions: Float[np.ndarray | Array, "B steps size"]
     noise: Float[np.ndarray | Array, "B steps size"]
     time: Float[np.ndarray | Array, " B"]
 
 
-class Sizes(NamedTuple):
-    """What every batch is padded to."""
+class ExampleMaker:
+    """Makes batches of one shape, which is measured on the data."""
 
-    cameras: int
-    image: int
-    prompt: int
-    text: int
+    def __init__(self, config: SupervisedConfig, processor: Processor, target: TextTarget, data: Mixture) -> None:
+        self._config, self._processor, self._target = config, processor, target
+        self._cameras = data.cameras
+        self._prompt_length = processor.token_counts(data.train).padded_prompt
+        samples = calibration_samples(data.train)
+        reasons = [target.reasons(sample) if config.reasoning_context else "" for sample in samples]
+        texts = map(processor.tokenizer.target, target.actions(samples), reasons)
+        self.text_length = max(len(ids) for ids, _ in texts) - 1
 
+    def make(self, samples: Sequence[Sample], generators: Sequence[np.random.Generator]) -> Examples:
+        """Make a batch, with one generator for each sample."""
+        processor = self._processor
+        observations = [processor.observation(sample) for sample in samples]
+        rows = []
+        for sample, observation, action, rng in zip(
+            samples, observations, self._target.actions(samples), generators, strict=True
+        ):
+            ids, loss_mask = self._text(action, self._target.reasons(sample), rng)
+            blank, hidden = self._drop_cameras(sample.cameras, rng)
+            noise, time = expert.draw_flow(processor.model.expert, rng)
+            state_noise = rng.normal(0, self._config.augmentation.state_noise, len(sample.state))
+            prompt = processor.prompt(observation, state_noise=state_noise)
+            key = rng.integers(2**32, size=2, dtype=np.uint32)
+            rows.append((ids, loss_mask, blank, hidden, noise, time, prompt, key))
+        texts, loss_masks, blanks, hiddens, noises, times, prompts, keys = zip(*rows, strict=True)
 
-def measure(
-    config: PretrainConfig, processor: loader.Processor, target: Target, data: Mixture, image_size: int
-) -> Sizes:
-    windows = loader.calibration_samples(data.train)
-    reasons = [target.reasons(window) if config.reasoning_context else "" for window in windows]
-    longest = max(len(ids) for ids, _ in map(processor.tokenizer.target, target.actions(windows), reasons))
-    return Sizes(data.cameras, image_size, processor.room(data.train).prompt, longest - 1)
+        batch = processor.batch(observations, self._cameras, self._prompt_length, prompts)
+        return Examples(
+            observations=batch._replace(camera_mask=batch.camera_mask & ~pad(hiddens, self._cameras).values),
+            blank=pad(blanks, self._cameras).values,
+            augmentation_keys=np.stack(keys),
+            text=pad([ids[:-1] for ids in texts], self.text_length).values,
+            labels=pad([ids[1:] for ids in texts], self.text_length).values,
+            loss_mask=pad([mask[1:] for mask in loss_masks], self.text_length).values,
+            actions=np.stack([processor.actions(sample) for sample in samples]),
+            noise=np.stack(noises),
+            time=np.stack(times),
+        )
 
+    def _text(self, action: str | list[int], reasons: str, rng: np.random.Generator) -> tuple[list[int], list[bool]]:
+        """The target and its loss mask (Eq. 7): one coin puts the reasoning in it, and another gives that loss."""
+        chances = self._config.reasoning_context, self._config.reasoning_loss
+        in_context, learnt = (rng.random(2) < chances).tolist()
+        return self._processor.tokenizer.target(action, reasons if in_context else "", learnt)
 
-def make_examples(
-    config: PretrainConfig,
-    processor: loader.Processor,
-    target: Target,
-    sizes: Sizes,
-    windows: Sequence[Sample],
-    generators: Sequence[np.random.Generator],
-) -> Examples:
-    texts = zip(target.actions(windows), map(target.reasons, windows), generators, strict=True)
-    targets = [_text(config, processor.tokenizer, *each) for each in texts]
-    drops = [_drop_cameras(config, window.cameras, rng) for window, rng in zip(windows, generators, strict=True)]
-    blank, hidden = (loader.pad(rows, sizes.cameras).values for rows in zip(*drops, strict=True))
-    noise, time = map(np.stack, zip(*(expert.draw_flow(processor.expert, rng) for rng in generators), strict=True))
-    jitter = [
-        rng.normal(0, config.augmentation.state_noise, len(w.state)) for w, rng in zip(windows, generators, strict=True)
-    ]
-    views = loader.stack(list(map(processor.observation, windows, jitter)), sizes.image, sizes.cameras, sizes.prompt)
-    return Examples(
-        views=views._replace(cameras=views.cameras & ~hidden),
-        blank=blank,
-        augmentation_keys=np.stack([rng.integers(2**32, size=2, dtype=np.uint32) for rng in generators]),
-        text=loader.pad([ids[:-1] for ids, _ in targets], sizes.text).values,
-        labels=loader.pad([ids[1:] for ids, _ in targets], sizes.text).values,
-        supervised=loader.pad([supervised[1:] for _, supervised in targets], sizes.text).values,
-        actions=np.stack([processor.actions(window) for window in windows]),
-        noise=noise,
-        time=time,
-    )
-
-
-def _text(
-    config: PretrainConfig, tokenizer: Tokenizer, action: str | list[int], reasons: str, rng: np.random.Generator
-) -> tuple[list[int], list[bool]]:
-    """Eq. 7: one coin puts the reasoning in the target, and another gives it loss."""
-    context, learn = (rng.random(2) < (config.reasoning_context, config.reasoning_loss)).tolist()
-    return tokenizer.target(action, reasons if context else "", learn)
-
-
-def _drop_cameras(
-    config: PretrainConfig, cameras: Sequence[str], rng: np.random.Generator
-) -> tuple[Bool[np.ndarray, " C"], Bool[np.ndarray, " C"]]:
-    """Which cameras are blanked, and which of those are also masked."""
-    drop, show = rng.random((2, len(cameras)))
-    blank = (drop < config.augmentation.wrist_dropout) & (np.array(cameras) != "base")
-    blank &= not blank.all()
-    return blank, blank & (show >= config.augmentation.show_blank)
+    def _drop_cameras(
+        self, cameras: Sequence[str], rng: np.random.Generator
+    ) -> tuple[Bool[np.ndarray, " C"], Bool[np.ndarray, " C"]]:
+        """Choose which cameras are blanked, and which of those are also masked."""
+        augmentation = self._config.augmentation
+        drop, show = rng.random((2, len(cameras)))
+        blank = (drop < augmentation.wrist_dropout) & (np.array(cameras) != "base")
+        if blank.all():
+            blank[:] = False
+        return blank, blank & (show >= augmentation.show_blank)

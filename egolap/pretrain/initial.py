@@ -10,13 +10,13 @@ from egolap.errors import UserError
 from egolap.language.tokens import Tokenizer, fit_tokenizer
 from egolap.targets.target import reasons
 
-TOKENIZER_WINDOWS = 20_000
+TOKENIZER_SAMPLES = 20_000
 
 
 def from_scratch(config: PretrainConfig, data: Mixture, codes: int = 0) -> ModelMetadata:
-    """`codes` is the size of the target's codec."""
-    windows = (data.train[position] for position in data.train.evenly_spaced(TOKENIZER_WINDOWS))
-    texts = (text for window in windows for text in (window.instruction, reasons(config.target, window)) if text)
+    """The metadata of a new model, with a tokenizer fitted to `data`. `codes` is the action tokenizer's size."""
+    samples = (data.train[position] for position in data.train.evenly_spaced(TOKENIZER_SAMPLES))
+    texts = (text for sample in samples for text in (sample.instruction, reasons(config.target, sample)) if text)
     tokenizer = fit_tokenizer(texts, config.conventions, config.model.trunk.vocabulary, config.target.grounded, codes)
     trunk = config.model.trunk.model_copy(update={"vocabulary": Tokenizer(tokenizer, config.conventions).size})
     metadata = ModelMetadata(
@@ -31,18 +31,14 @@ def from_scratch(config: PretrainConfig, data: Mixture, codes: int = 0) -> Model
 
 
 def continued(config: PretrainConfig, metadata: ModelMetadata, data: Mixture, codes: int = 0) -> ModelMetadata:
-    """The card of a model that goes on from `card`, adapted to the robots of `data`."""
+    """The metadata of a model that goes on from `metadata`, adapted to the robots of `data`."""
     if not metadata.pretrained:  # what it has not learnt is the config's to choose
-        model = (
-            metadata.model
-            if metadata.embodiments
-            else metadata.model.model_copy(update={"expert": config.model.expert})
-        )
+        model = metadata.model
+        if not metadata.embodiments:
+            model = model.model_copy(update={"expert": config.model.expert})
         metadata = metadata.model_copy(update={"model": model, "conventions": config.conventions, "embodiments": {}})
-    if codes:
-        Tokenizer(metadata.tokenizer, metadata.conventions).code_ids(
-            codes
-        )  # refuses now what the trainer would refuse later
+    if codes:  # refuses now what the trainer would refuse later
+        Tokenizer(metadata.tokenizer, metadata.conventions).code_ids(codes)
     robots = contract.adapt(metadata.embodiments, data)
     known = [(robot.frame, robot.statistics) for robot in metadata.embodiments.values()]
     expert_fits = metadata.has_expert and all((robot.frame, robot.statistics) in known for robot in robots.values())
@@ -55,14 +51,15 @@ def continued(config: PretrainConfig, metadata: ModelMetadata, data: Mixture, co
 
 
 def resumed(config: PretrainConfig, metadata: ModelMetadata, data: Mixture) -> ModelMetadata:
-    """The card of a model that goes on with the data that it was training on."""
+    """The metadata of a model that goes on with the data that it was training on."""
     robots = contract.as_trained(metadata.embodiments, data)
     expert_trained = metadata.expert_trained or config.flow_weight > 0
     return metadata.model_copy(update={"embodiments": robots, "expert_trained": expert_trained})
 
 
 def check_grounded(data: Mixture) -> None:
-    if not any(window.subtask or window.boxes or window.trace for window in calibration_samples(data.train)):
+    """Refuse data that has nothing for ECoT's targets."""
+    if not any(sample.subtask or sample.boxes or sample.trace for sample in calibration_samples(data.train)):
         raise UserError(
             f"{data.location} has no subtasks, boxes or traces for ecot; "
             "add them with `egolap annotate labels=grounding`, or with a lens in the spec"

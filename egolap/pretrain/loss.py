@@ -1,4 +1,4 @@
-"""The pre-training objective."""
+"""The supervised objective: cross-entropy on text, and flow matching on actions."""
 
 import functools
 
@@ -6,45 +6,52 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from egolap.config.jobs import PretrainConfig
 from egolap.config.model import ModelConfig
+from egolap.config.supervised import SupervisedConfig
 from egolap.model import expert, head, trunk, vision
 from egolap.model.layers import Weights
 from egolap.pretrain.augment import augment
 from egolap.pretrain.examples import Examples
 
 
-def sample_losses(
-    model: ModelConfig, config: PretrainConfig, weights: Weights, batch: Examples
+def text_loss(weights: Weights, prefix: trunk.Prefix, batch: Examples, remat: bool) -> Float[Array, " B"]:
+    """Computes each example's mean of −log π(token | prefix, earlier tokens), over the tokens that get loss (Eq. 4)."""
+    text, labels = jnp.asarray(batch.text), jnp.asarray(batch.labels)
+    offsets = jnp.arange(text.shape[1])[None, None]
+    causal = offsets[..., None, :] <= offsets[..., None]
+    states, _ = trunk.run_text(weights, prefix.for_text(text[:, 0]), text[:, None], offsets, causal, remat=remat)
+    nodes = jnp.broadcast_to(offsets[0], labels.shape)
+    return -jnp.mean(head.logprobs(weights, states[:, 0], nodes, labels), axis=1, where=batch.loss_mask)
+
+
+def example_losses(
+    model: ModelConfig, config: SupervisedConfig, remat: bool, weights: Weights, batch: Examples
 ) -> tuple[Float[Array, " B"], Float[Array, " B"]]:
-    """Each sample's text loss and flow loss. Both read one prefix."""
-    remat = config.learner.remat
+    """Computes each example's text loss and flow loss, from one prefix of its augmented observation."""
     batch = jax.tree.map(jnp.asarray, batch)
-    pixels, cameras, prompt, live = map(jnp.asarray, batch.views)
+    pixels, camera_mask, prompt, prompt_mask = batch.observations
     pixels = jax.vmap(functools.partial(augment, config.augmentation))(batch.augmentation_keys, pixels.astype(float))
     pixels *= ~batch.blank[..., None, None, None]
-    inputs = vision.observe(model.vision, weights, pixels, cameras, prompt, live, remat)
+    inputs = vision.observe(model.vision, weights, pixels, camera_mask, prompt, prompt_mask, remat)
     prefix = trunk.encode_prefix(model.trunk, weights, inputs, remat)
-    offsets = jnp.arange(batch.text.shape[1])[None, None]
-    causal = offsets[..., None, :] <= offsets[..., None]
-    states, _ = trunk.run_text(
-        weights, prefix.before(batch.text[:, 0]), batch.text[:, None], offsets, causal, remat=remat
-    )
-    nodes = jnp.broadcast_to(offsets[0], batch.labels.shape)
-    text = -jnp.mean(head.logprobs(weights, states[:, 0], nodes, batch.labels), axis=1, where=batch.supervised)
+
+    text = text_loss(weights, prefix, batch, remat)
     if not config.flow_weight:
         return text, jnp.zeros_like(text)
-    prefix = jax.lax.stop_gradient(prefix) if config.insulation else prefix
-    return text, expert.flow_loss(model, weights, prefix, batch.actions, batch.noise, batch.time, remat)
+    if config.insulation:
+        prefix = jax.lax.stop_gradient(prefix)
+    actions, noise, time = map(jnp.asarray, (batch.actions, batch.noise, batch.time))
+    return text, expert.flow_loss(model, weights, prefix, actions, noise, time, remat)
 
 
 def accumulate(
-    model: ModelConfig, config: PretrainConfig, total: Weights, weights: Weights, batch: Examples
+    model: ModelConfig, config: SupervisedConfig, remat: bool, total: Weights, weights: Weights, batch: Examples
 ) -> tuple[Weights, dict[str, Array]]:
-    """Add one microbatch's part of the gradient of Eq. 2 to `total`."""
+    """Adds one microbatch's part of the gradient of λ L_text + L_flow (Eq. 2) to `total`."""
 
     def loss(weights: Weights) -> tuple[Array, dict[str, Array]]:
-        text, flow = (losses.sum() / config.batch_size for losses in sample_losses(model, config, weights, batch))
+        text, flow = example_losses(model, config, remat, weights, batch)
+        text, flow = text.sum() / config.batch_size, flow.sum() / config.batch_size
         value = config.text_weight * text + config.flow_weight * flow
         return value, {"loss": value, "text_loss": text, "flow_loss": flow}
 

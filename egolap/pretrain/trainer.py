@@ -1,131 +1,116 @@
-"""The pre-training role: loads its own part of each batch, updates the weights and their average, and saves."""
+"""The pre-training role: updates the weights and their moving average, validates, and saves."""
 
 import functools
-from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import numpy as np
 
-from egolap import files, process
+from egolap import files, process, rng
 from egolap.checkpoints import manifest, store
-from egolap.checkpoints.manifest import ModelMetadata
-from egolap.config.jobs import AugmentationConfig, PretrainConfig
-from egolap.data import loader
-from egolap.data.loader import Stream
+from egolap.config.jobs import PretrainConfig
+from egolap.config.supervised import UNAUGMENTED
+from egolap.data import padding
+from egolap.data.loader import Loader
 from egolap.data.mixture import Mixture
 from egolap.model import weights
 from egolap.model.layers import Weights, scope
 from egolap.pretrain import loss
-from egolap.pretrain.examples import Examples, make_examples, measure
-from egolap.rollouts import Peer
+from egolap.pretrain.batches import SupervisedBatches
+from egolap.pretrain.examples import ExampleMaker, Examples
 from egolap.runs.folder import RunFolder
 from egolap.targets.target import make_target
-from egolap.training import mesh, optimizer
+from egolap.training import mesh
 from egolap.training.mesh import Mesh
+from egolap.training.setup import LearnerSetup
+from egolap.training.state import Metrics, ParameterGroup, TrainState, cast
 
-UNCHANGED = AugmentationConfig(crop=1, rotation_deg=0, colour=0, wrist_dropout=0)
+CURRENT = "current"  # within a checkpoint's `state`: the weights that train. Its `weights` are their average.
 
 
 def moving_average(decay: float, average: Weights, new: Weights, step: jax.Array) -> Weights:
-    """An EMA corrected for its start, so that a short run's average holds nothing of the initial weights."""
-    share = (1 - decay) / (1 - decay**step)
-    return jax.tree.map(lambda old, new: old + share * (new - old), average, new)
+    """Updates an EMA that is corrected for its start, so that it holds nothing of the initial weights."""
+    step_size = (1 - decay) / (1 - decay**step)
+    return jax.tree.map(lambda old, new: old + step_size * (new - old), average, new)
 
 
 class Pretrainer:
-    def __init__(
-        self,
-        config: PretrainConfig,
-        run: str,
-        data: str,
-        metadata: ModelMetadata,
-        start: str | None,
-        resume: str | None,
-        peer: Peer,
-    ) -> None:
+    """One host of the pre-training learner. All hosts get the same calls."""
+
+    def __init__(self, setup: LearnerSetup, config: PretrainConfig) -> None:
         process.keep_large_blocks()
-        mesh.reserve_cpu_devices(config.learner.devices)
-        mesh.join_hosts(peer, config.learner.hosts, config.cluster.start_seconds)
-        self._config, self._dataset = config, Mixture(data)
-        self._mesh = Mesh.claim("learner", config.learner, config.learner.fsdp, config.learner.hosts)
-        order = RunFolder(run).info().data_order
-        self._processor = metadata.processor(self._dataset, trained_on=True)
-        self._loader = loader.Loader(self._dataset.train, order.seed, order.offset)
-        self._saver = store.Saver(run, config.checkpoint, metadata)
+        self._config, self._mesh = config, Mesh.for_learner(setup)
+        self._data, run, model = Mixture(setup.data), RunFolder(setup.run), setup.metadata.model
+        self._processor = setup.metadata.processor(self._data, trained_on=True)
+        self._saver = store.Saver(setup.run, setup.checkpoints, setup.metadata)
 
-        if source := resume or start:
-            stored = store.Stored(files.path(source) / manifest.WEIGHTS)
-            self._average = stored.read(weights.layout(metadata.model), self._mesh.sharding, "float32")
-            if not scope(self._average, "expert"):  # PaliGemma has none
-                self._average |= self._mesh.place(
-                    weights.initialise(weights.part(metadata.model, "expert"), config.seed)
-                )
-        else:
-            initial = weights.from_scratch(metadata.model, self._processor.tokenizer.numbers(), config.seed)
-            self._average = self._mesh.place(initial)
-        saved = store.load(files.path(resume) / manifest.STATE, place=self._mesh.sharding) if resume else {}
-        current = scope(saved, "current") or {name: value.copy() for name, value in self._average.items()}
-        self._optimizer = optimizer.Optimizer(config.optimizer, self._mesh, current, saved)
+        self._average = self._first_weights(setup)
+        saved = store.load(files.path(setup.resume) / manifest.STATE, place=self._mesh.sharding) if setup.resume else {}
+        current = scope(saved, CURRENT) or {name: weight.copy() for name, weight in self._average.items()}
+        groups = {"model": ParameterGroup.adamw(weights.layout(model), config.optimizer)}
+        self._state = TrainState(groups, current, saved, self._mesh)
 
-        shardings = self._mesh.shardings(current)
-        target = make_target(config.target, self._processor, RunFolder(run).codec)
-        sizes = measure(config, self._processor, target, self._dataset, metadata.model.vision.image_size)
+        target, order = make_target(config.target, self._processor, run.codec), run.info().data_order
+        loader = Loader(self._data.train, order.seed, order.offset)
+        maker = ExampleMaker(config, self._processor, target, self._data)
+        self._batches = SupervisedBatches(config, maker, loader, self._mesh, config.seed)
         # Validation sees whole, unchanged observations and the action alone.
-        plain = config.model_copy(update={"augmentation": UNCHANGED, "reasoning_context": 0.0})
-        self._examples, self._plain_examples = (
-            functools.partial(make_examples, each, self._processor, target, sizes) for each in (config, plain)
-        )
-        accumulate = functools.partial(loss.accumulate, metadata.model, config)
+        plain = config.model_copy(update={"augmentation": UNAUGMENTED, "reasoning_context": 0.0})
+        self._plain_maker = ExampleMaker(plain, self._processor, target, self._data)
+
+        shardings, replicated, remat = self._mesh.shardings(current), self._mesh.replicated, setup.hardware.remat
+        accumulate = functools.partial(loss.accumulate, model, config, remat)
         self._accumulate = self._mesh.jit(
-            accumulate, mostly_prefix=True, donate_argnums=0, out_shardings=(shardings, self._mesh.replicated)
+            accumulate, mostly_prefix=True, donate_argnums=0, out_shardings=(shardings, replicated)
         )
-        losses = functools.partial(loss.sample_losses, metadata.model, plain)
-        self._losses = self._mesh.jit(losses, out_shardings=self._mesh.replicated)
+        losses = functools.partial(loss.example_losses, model, plain, remat)
+        self._losses = self._mesh.jit(losses, out_shardings=replicated)
         blend = functools.partial(moving_average, config.ema_decay)
         self._blend = self._mesh.jit(blend, donate_argnums=0, out_shardings=shardings)
-        self._reader = ThreadPoolExecutor(1)
-        self._ahead: dict[int, Future[list[Examples]]] = {}
 
-    def update(self, step: int) -> dict[str, float]:
+    def update(self, step: int) -> Metrics:
+        """Train on one batch."""
         self._saver.check()
-        loaded = self._ahead.get(step) or self._reader.submit(self._load, step)
-        self._ahead = {step + 1: self._reader.submit(self._load, step + 1)}
-        working = optimizer.cast(self._optimizer.weights, self._config.precision)
-        total, parts = self._optimizer.zeros(self._optimizer.weights), []
-        for examples in loaded.result():
-            total, metrics = self._accumulate(total, working, self._mesh.split(examples))
-            parts.append(jax.device_get(metrics))
-        applied = self._optimizer.apply(total)
-        self._average = self._blend(self._average, self._optimizer.weights, np.float32(step))
-        return {name: sum(float(part[name]) for part in parts) for name in parts[0]} | applied
+        current = cast(self._state.weights, self._config.precision)
 
-    def validate(self) -> dict[str, float]:
-        """Losses of the averaged weights on held-out episodes."""
-        heldout, size = self._dataset.heldout, self._config.batch_size // self._config.microbatches
+        def accumulate(total: Weights, examples: Examples) -> tuple[Weights, dict[str, jax.Array]]:
+            return self._accumulate(total, current, examples)
+
+        gradients, metrics = self._state.sum_gradients(accumulate, self._batches.microbatches(step))
+        metrics |= self._state.apply(gradients, step)
+        self._average = self._blend(self._average, self._state.weights, np.float32(step))
+        return metrics
+
+    def validate(self) -> Metrics:
+        """Measure the losses of the averaged weights on held-out episodes."""
+        heldout, size = self._data.heldout, self._config.batch_size // self._config.microbatches
         positions = heldout.evenly_spaced(self._config.validation.observations)
-        working, losses = optimizer.cast(self._average, self._config.precision), []
-        for first in range(0, len(positions), size):
-            rows = [positions[min(first + row, len(positions) - 1)] for row in self._mesh.local_rows(size)]
-            generators = [loader.generator(0, Stream.VALIDATION, 0, row) for row in rows]
-            examples = self._plain_examples([heldout[row] for row in rows], generators)
-            losses.append(np.stack(self._losses(working, self._mesh.split(examples))))
+        average, losses = cast(self._average, self._config.precision), []
+        for part in padding.batches(positions, size):
+            filled = padding.repeat_last(part, size)
+            own = [filled[row] for row in self._mesh.local_rows(size)]
+            generators = [rng.generator(0, rng.Stream.VALIDATION, 0, position) for position in own]
+            examples = self._plain_maker.make([heldout[position] for position in own], generators)
+            losses.append(np.stack(self._losses(average, self._mesh.shard_batch(examples))))
         text, flow = np.concatenate(losses, axis=1)[:, : len(positions)].mean(1).tolist()
         return {"text_loss": text, "flow_loss": flow}
 
     def save(self, step: int) -> None:
-        current = {f"current.{name}": value for name, value in self._optimizer.weights.items()}
-        self._saver.save(step, mesh.digest(self._average), self._average, self._optimizer.moments() | current)
+        """Begin to save a checkpoint, in the background."""
+        current = {f"{CURRENT}.{name}": weight for name, weight in self._state.weights.items()}
+        self._saver.save(step, mesh.digest(self._average), self._average, self._state.optimizer_arrays() | current)
 
     def wait(self) -> None:
+        """Wait until a save that is under way is complete."""
         self._saver.wait()
 
-    def _load(self, step: int) -> list[Examples]:
-        config, size = self._config, self._config.batch_size // self._config.microbatches
-        parts = [[first + row for row in self._mesh.local_rows(size)] for first in range(0, config.batch_size, size)]
-        return [
-            self._examples(
-                [self._loader[(step - 1) * config.batch_size + row] for row in rows],
-                [loader.generator(config.seed, Stream.PRETRAINING, step, row) for row in rows],
+    def _first_weights(self, setup: LearnerSetup) -> Weights:
+        model, source = setup.metadata.model, setup.resume or setup.start
+        if not source:
+            return self._mesh.shard_weights(
+                weights.from_scratch(model, self._processor.tokenizer.numbers(), setup.seed)
             )
-            for rows in parts
-        ]
+        stored = store.Stored(files.path(source) / manifest.WEIGHTS)
+        first = stored.read(weights.layout(model), self._mesh.sharding, "float32")
+        if not scope(first, "expert"):  # PaliGemma has none
+            first |= self._mesh.shard_weights(weights.initialise(weights.part(model, "expert"), setup.seed))
+        return first

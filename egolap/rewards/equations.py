@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Bool, Float
 
-from egolap.config.jobs import RewardConfig
+from egolap.config.grpo import RewardConfig
 
 TERMS = ("translation", "rotation", "gripper")
 INVALID_COST = 1001.0

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import pydantic
 
-from egolap.config.jobs import RewardConfig
+from egolap.config.grpo import RewardConfig
 from egolap.errors import UserError
 from egolap.language import grammar
 from egolap.rewards.equations import TERMS

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from egolap.config.jobs import RewardConfig
+from egolap.config.grpo import RewardConfig
 from egolap.errors import JobError, UserError
 from egolap.language import grammar
 from egolap.language.grammar import Invalid

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from egolap.config.jobs import RewardConfig
+from egolap.config.grpo import RewardConfig
 from egolap.config.model import Conventions
 from egolap.language.grammar import Invalid
 from egolap.language.tokens import Tokenizer

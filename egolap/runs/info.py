@@ -2,13 +2,13 @@
 
 import json
 import uuid
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pydantic
 
 from egolap.config.base import Settings
-from egolap.config.jobs import GrpoConfig, PretrainConfig
+from egolap.config.jobs import GrpoConfig, JobConfig, PretrainConfig, RlConfig
 from egolap.config.provenance import Sources
 
 FORMAT = 2
@@ -36,7 +36,7 @@ class Fork(Settings):
 
 class RunInfo(Settings):
     format: int = FORMAT
-    command: Literal["pretrain", "grpo"]
+    command: str
     config: dict[str, Any]
     sources: Sources | None = None
     data_digest: str
@@ -52,8 +52,12 @@ class RunInfo(Settings):
     id: str = pydantic.Field(default_factory=lambda: uuid.uuid4().hex[:12])
 
     @property
-    def settings(self) -> PretrainConfig | GrpoConfig:
-        return (GrpoConfig if self.command == "grpo" else PretrainConfig).model_validate(self.config)
+    def settings(self) -> JobConfig:
+        """The config. Of an algorithm from outside the package, only what all RL runs share."""
+        for schema in (PretrainConfig, GrpoConfig):
+            if self.command == schema.COMMAND:
+                return schema.model_validate(self.config)
+        return RlConfig.model_validate({key: self.config[key] for key in self.config.keys() & RlConfig.model_fields})
 
     @property
     def fork_step(self) -> int:

@@ -1,38 +1,18 @@
-"""One step's scored groups: as a Parquet file with a row for each completion, and as summary metrics."""
+"""A run's Parquet files, such as the rollouts of each step."""
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from etils import epath
 
 from egolap import files
-from egolap.data.dataset import Sample
 from egolap.errors import UserError
-from egolap.rewards.equations import MAX_ADVANTAGE, TERMS
-from egolap.rollouts import Group, Scores, Target
 from egolap.runs.folder import RunFolder
-
-FLATTENED = 0.1  # of their usual spread, to which an invalid completion has shrunk its siblings' advantages
-
-
-@dataclass(frozen=True, kw_only=True)
-class ScoredStep:
-    step: int
-    version: int
-    windows: Sequence[Sample]
-    targets: Sequence[Target]
-    groups: Sequence[Group]
-    scores: Sequence[Scores]
-
-
-def write_rollouts(run: RunFolder, scored: ScoredStep) -> None:
-    write_table(step_file(run, scored.step), _table(scored))
 
 
 def write_table(file: epath.Path, table: pa.Table) -> None:
+    """Write a Parquet file, whole or not at all."""
     sink = pa.BufferOutputStream()
     pq.write_table(table, sink, compression="zstd")
     file.parent.mkdir(exist_ok=True)
@@ -40,10 +20,12 @@ def write_table(file: epath.Path, table: pa.Table) -> None:
 
 
 def step_file(run: RunFolder, step: int) -> epath.Path:
+    """Where a step's rollouts are."""
     return run.rollouts / f"step-{step:06d}.parquet"
 
 
 def read_step(file: epath.Path, columns: Sequence[str] | None = None) -> pa.Table:
+    """Read a Parquet file."""
     try:
         source = str(file) if files.is_local(file) else pa.py_buffer(file.read_bytes())
         with pq.ParquetFile(source) as reader:
@@ -58,78 +40,6 @@ def read_rollouts(
     """A run's scored completions, in memory: all of them, or those of some steps."""
     run = RunFolder(location)
     found = [row["step"] for row in run.rows() if steps is None or row["step"] in steps]
-    if run.info().command != "grpo" or not found:
+    if not found or not run.rollouts.exists():
         raise UserError(f"{location} has no rollouts" + ("" if steps is None else " at those steps"))
     return pa.concat_tables(read_step(step_file(run, step), columns) for step in found)
-
-
-def summarise(scored: ScoredStep) -> dict[str, float]:
-    rewards, advantages, valid = (
-        np.stack([getattr(scores, name) for scores in scored.scores]) for name in ("rewards", "advantages", "valid")
-    )
-    terms = np.stack([scores.terms.sum(1) for scores in scored.scores])
-    lengths = np.stack([group.samples.lengths for group in scored.groups])
-    flat = ~advantages.any(axis=1)
-    flattened = [
-        not ok.all() and ok.any() and 0 < reward[ok].std() < FLATTENED * reward.std()
-        for reward, ok in zip(rewards, valid, strict=True)
-    ]
-    costs = terms[valid].mean(0) if valid.any() else np.full(len(TERMS), np.nan)
-    return {
-        "reward": rewards.mean(),
-        "cost": costs.sum(),
-        **{f"{term}_cost": cost for term, cost in zip(TERMS, costs, strict=True)},
-        "invalid_rate": 1 - valid.mean(),
-        "flat_groups": flat.mean(),
-        "flattened_groups": float(np.mean(flattened)),
-        "clipped_groups": (np.abs(advantages) >= MAX_ADVANTAGE).any(axis=1).mean(),
-        "advantage_std": advantages.std(),
-        "distinct_completions": float(np.mean([len(set(scores.texts)) for scores in scored.scores])),
-        "entropy": -sum(float(group.sampler_logprobs.sum()) for group in scored.groups) / lengths.sum(),
-        "tokens": int(lengths.sum()),
-    }
-
-
-def _table(scored: ScoredStep) -> pa.Table:
-    count, size = len(scored.groups), len(scored.scores[0].texts)
-
-    def each_group(values: Sequence, kind: pa.DataType) -> pa.Array:
-        return pa.array(values, kind).take(np.arange(count).repeat(size))
-
-    def joined(name: str) -> np.ndarray:
-        return np.concatenate([getattr(scores, name) for scores in scored.scores])
-
-    def by_arm(groups: list[np.ndarray]) -> pa.Array:
-        """Groups may differ in their arms."""
-        offsets = np.cumsum([0, *np.repeat([group[0].size for group in groups], size)], dtype=np.int32)
-        return pa.ListArray.from_arrays(offsets, np.concatenate(groups, axis=None), mask=pa.array(~valid))
-
-    valid, terms = joined("valid"), np.concatenate([scores.terms.sum(1) for scores in scored.scores])
-    tokens = np.concatenate([group.samples.tokens for group in scored.groups])
-    lengths = np.concatenate([group.samples.lengths for group in scored.groups])
-    offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
-    return pa.table(
-        {
-            "step": each_group([scored.step] * count, pa.int32()),
-            "weights_step": each_group([scored.version] * count, pa.int32()),
-            "group": each_group(range(count), pa.int32()),
-            "slot": np.tile(np.arange(size, dtype=np.int32), count),
-            "dataset": each_group([window.dataset for window in scored.windows], pa.string()),
-            "episode": each_group([window.episode for window in scored.windows], pa.int64()),
-            "frame": each_group([window.frame for window in scored.windows], pa.int32()),
-            "instruction": each_group([window.instruction for window in scored.windows], pa.string()),
-            "target": each_group([target.action for target in scored.targets], pa.string()),
-            "completion": pa.array([text for scores in scored.scores for text in scores.texts], pa.string()),
-            "tokens": pa.ListArray.from_arrays(offsets, tokens[np.arange(tokens.shape[1]) < lengths[:, None]]),
-            "valid": valid,
-            "invalid_reason": pa.array([why for scores in scored.scores for why in scores.invalid], pa.string()),
-            "reward": joined("rewards"),
-            "advantage": joined("advantages"),
-            **{f"{term}_cost": pa.array(terms[:, i], mask=~valid) for i, term in enumerate(TERMS)},
-            "custom_cost": joined("custom"),
-            "arm_costs": by_arm([scores.terms.sum(2) for scores in scored.scores]),
-            "motion": by_arm([scores.motions for scores in scored.scores]),
-            "sampler_logprob": np.concatenate([group.sampler_logprobs.sum(1) for group in scored.groups]),
-            "reference_logprob": np.concatenate([group.reference_logprobs.sum(1) for group in scored.groups]),
-        }
-    )

@@ -15,7 +15,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
 from websockets.sync import server
 
-from egolap import files, process, wire
+from egolap import files, shutdown, wire
 from egolap.errors import UserError
 from egolap.policy import Policy
 from egolap.serving import protocol
@@ -52,7 +52,7 @@ def serve(
             log.info("listening on ws://%s:%d", *listener.getsockname()[:2])
             accepting.join()
         except KeyboardInterrupt:
-            stopping = process.Abandonable(target=_stop, args=(running, clients), daemon=True)
+            stopping = shutdown.Abandonable(target=_stop, args=(running, clients), daemon=True)
             stopping.start()
             stopping.join(STOP_SECONDS)
 

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from egolap import files
 from egolap.config.codecs import OatConfig
-from egolap.config.jobs import RoleConfig
+from egolap.config.hardware import RoleConfig
 from egolap.config.model import ACTION_SIZE
 from egolap.data import windows
 from egolap.errors import JobError
@@ -23,7 +23,7 @@ from egolap.model.weights import initialise
 from egolap.targets import autoencoder
 from egolap.targets.fast import Chunk
 from egolap.training.mesh import Mesh
-from egolap.training.optimizer import Optimizer
+from egolap.training.state import FORMAT_1_COUNT, ParameterGroup, TrainState
 
 SETTINGS, WEIGHTS = "oat.json", "oat.safetensors"
 SAVE_EVERY = 1000
@@ -31,15 +31,15 @@ log = logging.getLogger(__name__)
 
 
 class Oat:
-    """It runs on the CPU, so that a loader's thread never comes between an accelerator's collectives."""
+    """A trained OAT. It runs on the CPU, so that a loader's thread never comes between an accelerator's collectives."""
 
     FILES = (SETTINGS, WEIGHTS)
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
-        config, self._weights = OatConfig.model_validate_json(files[SETTINGS]), safetensors.numpy.load(files[WEIGHTS])
-        if {k: v.shape for k, v in self._weights.items()} != {
-            k: v.shape for k, v in autoencoder.layout(config).items()
-        }:
+        config = OatConfig.model_validate_json(files[SETTINGS])
+        self._weights = safetensors.numpy.load(files[WEIGHTS])
+        expected = {name: tensor.shape for name, tensor in autoencoder.layout(config).items()}
+        if {name: weight.shape for name, weight in self._weights.items()} != expected:
             raise ValueError("its weights do not fit its settings")
         self.files, self.size = files, math.prod(config.levels)
         self._levels, self._tokens = config.levels, config.tokens
@@ -63,23 +63,27 @@ class Oat:
 
 
 def train(config: OatConfig, chunks: Sequence[Chunk], state: Path) -> dict[str, bytes]:
-    """Saves to `state` as it goes, and resumes from it to the same bits."""
-    data, mesh = _widened(chunks), Mesh.claim("codec", RoleConfig())
-    saved = mesh.place(safetensors.numpy.load_file(state) if state.exists() else {})
-    first = scope(saved, "current") or mesh.place(initialise(autoencoder.layout(config), config.seed))
-    optimizer, done = Optimizer(config.optimizer, mesh, first, saved), int(saved.get("adam.count", 0))
+    """Train the autoencoder, and return its files. It saves to `state` as it goes, and resumes to the same bits."""
+    data, mesh = _widened(chunks), Mesh.create("codec", RoleConfig())
+    layout = autoencoder.layout(config)
+    saved = mesh.shard_weights(safetensors.numpy.load_file(state) if state.exists() else {})
+    done = int(saved.get("oat.updates", saved.get(FORMAT_1_COUNT, 0)))
+    first = scope(saved, "current") or mesh.shard_weights(initialise(layout, config.seed))
+    train_state = TrainState({"oat": ParameterGroup.adamw(layout, config.optimizer)}, first, saved, mesh)
     gradient = mesh.jit(jax.value_and_grad(functools.partial(autoencoder.loss, config)), mostly_prefix=True)
     for step in tqdm(range(done + 1, config.steps + 1), "oat", config.steps, initial=done, disable=None):
         rng = np.random.default_rng([config.seed, step])
-        batch, key = data[rng.integers(len(data), size=config.batch_size)], rng.integers(2**32, size=2, dtype=np.uint32)
-        loss, gradients = gradient(optimizer.weights, batch, key)
-        if optimizer.apply(gradients)["skipped"]:
+        batch = data[rng.integers(len(data), size=config.batch_size)]
+        key = rng.integers(2**32, size=2, dtype=np.uint32)
+        loss, gradients = gradient(train_state.weights, batch, key)
+        if train_state.apply(gradients, step)["skipped"]:
             raise JobError(f"the update of step {step} was not finite; lower optimizer.learning_rate")
         if step % SAVE_EVERY == 0:
-            current = {f"current.{name}": value for name, value in optimizer.weights.items()}
-            files.write_atomic(files.path(state), safetensors.numpy.save(jax.device_get(optimizer.moments() | current)))
+            current = {f"current.{name}": value for name, value in train_state.weights.items()}
+            arrays = jax.device_get(train_state.optimizer_arrays() | current)
+            files.write_atomic(files.path(state), safetensors.numpy.save(arrays))
             log.info("oat step %d of %d: loss %.4g", step, config.steps, loss)
-    weights = safetensors.numpy.save(jax.device_get(optimizer.weights))
+    weights = safetensors.numpy.save(jax.device_get(train_state.weights))
     return {SETTINGS: config.model_dump_json(indent=1).encode(), WEIGHTS: weights}
 
 

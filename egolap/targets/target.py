@@ -1,4 +1,4 @@
-"""All that the trainer knows of what it teaches."""
+"""The text that supervised training teaches: any reasoning, and then the action as words or codes."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,32 +7,35 @@ from typing import NamedTuple
 from egolap import files
 from egolap.config.target import TargetConfig
 from egolap.data.dataset import Sample
-from egolap.data.loader import Processor
+from egolap.data.processor import Processor
 from egolap.language import grounding
 from egolap.targets import codecs
 
 
-class Target(NamedTuple):
-    reasons: Callable[[Sample], str]  # what may come before the action; empty where a window has nothing
+class TextTarget(NamedTuple):
+    reasons: Callable[[Sample], str]  # what may come before the action; empty where a sample has nothing
     actions: Callable[[Sequence[Sample]], Sequence[str | list[int]]]  # as text, or as token ids
 
 
-def make_target(config: TargetConfig, processor: Processor, codec: files.PathLike) -> Target:
-    """`codec` is where the run keeps its copy, if it needs one."""
+def make_target(config: TargetConfig, processor: Processor, codec: files.PathLike) -> TextTarget:
+    """Build the target that `config` names. `codec` is the run's copy of the action tokenizer, if it needs one."""
     before = functools.partial(reasons, config)
     if config.actions == "language":
-        return Target(before, lambda windows: [processor.target(window).action for window in windows])
+        return TextTarget(before, lambda samples: [processor.target(sample).action for sample in samples])
     if config.actions == "none":
-        return Target(before, lambda windows: [list[int]() for _ in windows])
+        return TextTarget(before, lambda samples: [list[int]() for _ in samples])
     chunk_codec = codecs.open_codec(codec, [config.actions])
     ids = processor.tokenizer.code_ids(chunk_codec.size)
 
-    def actions(windows: Sequence[Sample]) -> list[list[int]]:
-        return [[ids[code] for code in row] for row in chunk_codec.encode(list(map(processor.chunk, windows)))]
+    def actions(samples: Sequence[Sample]) -> list[list[int]]:
+        return [
+            [ids[code] for code in row] for row in chunk_codec.encode(list(map(processor.normalised_chunk, samples)))
+        ]
 
-    return Target(before, actions)
+    return TextTarget(before, actions)
 
 
-def reasons(config: TargetConfig, window: Sample) -> str:
-    parts = {"ecot": grounding.composite(window.subtask, window.boxes, window.trace), "rationale": window.rationale}
+def reasons(config: TargetConfig, sample: Sample) -> str:
+    """The kinds of reasoning that `config` asks for, as far as the sample has them."""
+    parts = {"ecot": grounding.composite(sample.subtask, sample.boxes, sample.trace), "rationale": sample.rationale}
     return " ".join(filter(None, (parts[name] for name in config.reasoning.split("+"))))

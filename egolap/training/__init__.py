@@ -1,1 +1,1 @@
-"""What pre-training and GRPO share: devices, the optimiser, and weights in transit."""
+"""What all training shares: devices, the train state, and weights in transit."""

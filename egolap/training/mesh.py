@@ -1,4 +1,4 @@
-"""Devices as a (data, fsdp) mesh. Batches split over both axes, and each weight over the second."""
+"""Devices as a (data, fsdp) mesh. Batches are split over both axes, and each weight over the second."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -10,18 +10,20 @@ from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import NamedSharding
 
 from egolap import process, wire
-from egolap.config.jobs import RoleConfig
+from egolap.config.hardware import RoleConfig
 from egolap.errors import UserError
 from egolap.model import fused
-from egolap.rollouts import Peer
+from egolap.training.setup import LearnerSetup
 
 AXES = ("data", "fsdp")
-SMALLEST_SPLIT = 4096  # elements; smaller tensors are replicated
+SMALLEST_SHARDED = 4096  # elements; smaller tensors are replicated
+# On square attention, XLA's CPU kernels for a matmul with its neighbours are slower than the two apart.
+UNFUSED_MATMULS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 Tree = TypeVar("Tree")
 
 
 def _after_compiling(event: str, duration_secs: float, **_: str | int) -> None:
-    """The allocator is set to keep freed memory, but what the compiler used will not be needed again."""
+    """Return the compiler's memory to the system. The allocator is set to keep what is freed."""
     if event.startswith("/jax/core/compile/") and duration_secs > 0.3:
         process.release_memory()
 
@@ -30,87 +32,107 @@ jax.monitoring.register_event_duration_secs_listener(_after_compiling)
 
 
 def reserve_cpu_devices(count: int) -> None:
-    """Virtual CPU devices. Once JAX has started it is too late, and `Mesh.claim` reports any shortfall."""
+    """Ask for virtual CPU devices. Once JAX has started it is too late, and `Mesh.create` reports any shortfall."""
     if count > max(1, jax.config.values["jax_num_cpu_devices"]):
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", count)
 
 
-def join_hosts(peer: Peer, hosts: int, seconds: float) -> None:
-    if hosts > 1:
-        jax.config.update("jax_enable_preemption_service", False)  # the driver handles SIGTERM
-        jax.distributed.initialize(
-            peer.coordinator, hosts, peer.rank, cluster_detection_method="deactivate",
-            initialization_timeout=int(seconds), coordinator_bind_address=peer.coordinator,
-        )  # fmt: skip
-
-
 class Mesh:
+    """A role's devices, and how weights and batches are laid out on them."""
+
     def __init__(self, devices: jax.sharding.Mesh | jax.sharding.AbstractMesh, attention: str = "plain") -> None:
-        self.devices, self._fused = devices, attention == "fused"
-        self.batch, self.replicated = NamedSharding(devices, jax.P(AXES)), NamedSharding(devices, jax.P())
+        self.devices = devices
+        self.batch = NamedSharding(devices, jax.P(AXES))
+        self.replicated = NamedSharding(devices, jax.P())
+        self._fused_attention = attention == "fused"
 
     @classmethod
-    def claim(cls, name: str, role: RoleConfig, fsdp: int = 1, hosts: int = 1) -> Self:
-        """The first `role.devices` devices of each host."""
+    def create(cls, name: str, role: RoleConfig, fsdp: int = 1, hosts: int = 1) -> Self:
+        """A mesh of the first `role.devices` devices of each host. `name` is the role's table in the config."""
         reserve_cpu_devices(role.devices)
-        backend = None if role.device == "auto" else role.device
+        platform = None if role.device == "auto" else role.device
         try:
-            found = [jax.local_devices(host, backend)[: role.devices] for host in range(hosts)]
+            by_host = [jax.local_devices(host, platform)[: role.devices] for host in range(hosts)]
         except RuntimeError:
             raise UserError(f"{name}.device is {role.device}, but JAX finds none; check the JAX install") from None
-        devices = [device for host in found for device in host]
+        devices = [device for host in by_host for device in host]
         if len(devices) < hosts * role.devices:
-            raise UserError(f"{name}.devices is {role.devices}, but JAX finds {len(found[0])}; lower it")
+            raise UserError(f"{name}.devices is {role.devices}, but JAX finds {len(by_host[0])}; lower it")
         fsdp = fsdp or len(devices)
         grid = mesh_utils.create_device_mesh((len(devices) // fsdp, fsdp), devices)
         return cls(jax.sharding.Mesh(grid, AXES), role.attention)
 
+    @classmethod
+    def for_learner(cls, setup: LearnerSetup) -> Self:
+        """Join the learner's other hosts, if it has any, and make a mesh of all their devices."""
+        hardware = setup.hardware
+        reserve_cpu_devices(hardware.devices)
+        if hardware.hosts > 1:
+            jax.config.update("jax_enable_preemption_service", False)  # the driver handles SIGTERM
+            jax.distributed.initialize(
+                setup.coordinator,
+                hardware.hosts,
+                setup.rank,
+                cluster_detection_method="deactivate",
+                initialization_timeout=int(setup.start_seconds),
+                coordinator_bind_address=setup.coordinator,
+            )
+        return cls.create("learner", hardware, hardware.fsdp, hardware.hosts)
+
+    @property
+    def size(self) -> int:
+        return self.devices.size
+
     def sharding(self, shape: tuple[int, ...]) -> NamedSharding:
-        """A weight splits along its longest axis that divides evenly."""
+        """How a weight of this shape is laid out: split along its longest axis that divides evenly."""
         even = [axis for axis, size in enumerate(shape) if size % self.devices.shape["fsdp"] == 0]
-        if not even or np.prod(shape) < SMALLEST_SPLIT:
+        if not even or np.prod(shape) < SMALLEST_SHARDED:
             return self.replicated
-        return NamedSharding(self.devices, jax.P(*[None] * max(even, key=lambda axis: shape[axis]), "fsdp"))
+        longest = max(even, key=lambda axis: shape[axis])
+        return NamedSharding(self.devices, jax.P(*[None] * longest, "fsdp"))
 
     def shardings(self, tree: Any) -> Any:
         return jax.tree.map(lambda leaf: self.sharding(leaf.shape), tree)
 
-    def place(self, weights: Mapping[str, np.ndarray | jax.Array]) -> dict[str, jax.Array]:
-        return {
-            name: jax.device_put(array, self.sharding(array.shape))
-            if isinstance(array, jax.Array)
-            else jax.make_array_from_callback(array.shape, self.sharding(array.shape), array.__getitem__)
-            for name, array in weights.items()
-        }
+    def shard_weights(self, weights: Mapping[str, np.ndarray | jax.Array]) -> dict[str, jax.Array]:
+        """Put weights on the devices. Each host must hold the whole of each."""
+        sharded = {}
+        for name, array in weights.items():
+            sharding = self.sharding(array.shape)
+            if isinstance(array, jax.Array):
+                sharded[name] = jax.device_put(array, sharding)
+            else:
+                sharded[name] = jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+        return sharded
 
     def local_rows(self, size: int) -> list[int]:
-        """The rows of a batch that this host's devices hold."""
-        parts = self.batch.addressable_devices_indices_map((size,)).values()
-        return sorted(row for part in parts if part for row in range(size)[part[0]])
+        """The rows of a batch of `size` that this host's devices hold."""
+        slices = self.batch.addressable_devices_indices_map((size,)).values()
+        return sorted(row for part in slices if part for row in range(size)[part[0]])
 
-    def split(self, rows: Tree) -> Tree:
-        """A batch from each host's `local_rows`. Hosts that padded less than others are padded further."""
+    def shard_batch(self, rows: Tree) -> Tree:
+        """Make a batch on the devices from each host's `local_rows`. Hosts that padded less are padded further."""
         if jax.process_count() > 1:
-            widths = multihost_utils.process_allgather(jax.tree.map(lambda x: np.array(x.shape), rows))
-            rows = jax.tree.map(lambda x, w: np.pad(x, [(0, n) for n in w.max(0) - x.shape]), rows, widths)
+            shapes = multihost_utils.process_allgather(jax.tree.map(lambda x: np.array(x.shape), rows))
+            rows = jax.tree.map(_pad_to_largest, rows, shapes)
         return jax.tree.map(lambda x: jax.make_array_from_process_local_data(self.batch, x), rows)
 
     def jit(self, function: Callable[..., Any], mostly_prefix: bool = False, **options: Any) -> Callable[..., Any]:
-        """`function`, compiled to run on this mesh."""
-        if (
-            mostly_prefix
-            and isinstance(self.devices, jax.sharding.Mesh)
-            and self.devices.devices.flat[0].platform == "cpu"
-        ):
-            # XLA's library kernels for a matmul with its neighbours are slower on square attention than the two apart.
-            options["compiler_options"] = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+        """Compile `function` for this mesh. `mostly_prefix` says that its time goes to square attention."""
+        on_cpu = isinstance(self.devices, jax.sharding.Mesh) and self.devices.devices.flat[0].platform == "cpu"
+        if mostly_prefix and on_cpu:
+            options["compiler_options"] = UNFUSED_MATMULS
 
         def on_mesh(*args: Any) -> Any:
-            with jax.sharding.use_abstract_mesh(self.batch.mesh.abstract_mesh), fused.ENABLED(self._fused):
+            with jax.sharding.use_abstract_mesh(self.batch.mesh.abstract_mesh), fused.ENABLED(self._fused_attention):
                 return function(*args)
 
         return jax.jit(on_mesh, **options)
+
+
+def _pad_to_largest(array: np.ndarray, shapes_by_host: np.ndarray) -> np.ndarray:
+    return np.pad(array, [(0, missing) for missing in shapes_by_host.max(axis=0) - array.shape])
 
 
 def gather(array: jax.Array) -> np.ndarray:
@@ -121,5 +143,5 @@ def gather(array: jax.Array) -> np.ndarray:
 
 
 def digest(weights: Mapping[str, jax.Array]) -> str:
-    """`wire.digest`, with one tensor at a time on the host."""
+    """`wire.digest` of sharded weights, with one tensor at a time on the host."""
     return wire.combine({name: wire.array_digest(gather(weights[name])) for name in sorted(weights)})

@@ -11,12 +11,12 @@ import numpy as np
 from jaxtyping import Shaped
 
 from egolap import wire
-from egolap.config.jobs import GrpoConfig
+from egolap.actors.requests import SamplerSettings
 from egolap.config.model import ModelConfig
 from egolap.conversion import paligemma
 from egolap.data.episode import CAMERAS
 from egolap.errors import UserError
-from egolap.language.tokens import ECHO, EOS, MAX_PROMPT_TOKENS, PAD
+from egolap.language.tokens import EOS, MAX_PROMPT_TOKENS, PAD, REPEAT_LAST_PROMPT_TOKEN
 from egolap.model.decoding import Decoded
 
 ENVIRONMENT = {
@@ -32,19 +32,19 @@ MAX_SEQUENCES = 1024
 PREFILLS = 8  # of the longest prompts, in one forward pass
 
 
-def engine_dtype(config: GrpoConfig) -> str:
+def engine_dtype(settings: SamplerSettings) -> str:
     """The precision that vLLM runs in.
 
     Adapters reach it merged into their kernels. bfloat16 would round most of their effect away, while the learner
     applies them separately, so with adapters it is float32.
     """
-    return "float32" if config.lora.rank else config.precision
+    return "float32" if settings.lora_rank else settings.precision
 
 
 class Engine:
-    """It has no weights until `load`."""
+    """Samples groups from image features and prompts. It has no weights until `load`."""
 
-    def __init__(self, config: GrpoConfig, model: ModelConfig, marker: list[int]) -> None:
+    def __init__(self, settings: SamplerSettings, model: ModelConfig, marker: list[int]) -> None:
         os.environ.update(ENVIRONMENT)
         try:
             import torch
@@ -55,11 +55,11 @@ class Engine:
 
         if not current_platform.device_type:
             raise UserError("sampling.backend=vllm finds no GPU; use sampling.backend=jax")
-        self._torch, self._vllm, self._sampling = torch, vllm, config.sampling
-        self._dtype = engine_dtype(config)
-        self._marker = [token for token in marker if token != ECHO]
-        longest = len(CAMERAS) * model.vision.patches + MAX_PROMPT_TOKENS + len(marker) + config.sampling.limit
-        settings = paligemma.text_config(model.trunk) | {
+        self._torch, self._vllm, self._sampling = torch, vllm, settings.sampling
+        self._dtype = engine_dtype(settings)
+        self._marker = [token for token in marker if token != REPEAT_LAST_PROMPT_TOKEN]
+        longest = len(CAMERAS) * model.vision.patches + MAX_PROMPT_TOKENS + len(marker) + settings.sampling.limit
+        hf_config = paligemma.text_config(model.trunk) | {
             "architectures": ["PrefixGemma"],
             "marker_tokens": len(self._marker),
             "is_mm_prefix_lm": True,  # only attention back ends that honour a two-way range may be chosen
@@ -70,7 +70,7 @@ class Engine:
         }
         vllm.ModelRegistry.register_model("PrefixGemma", "egolap.actors.vllm.plugin:PrefixGemma")
         self._folder = tempfile.TemporaryDirectory(prefix="egolap-vllm-")
-        Path(self._folder.name, "config.json").write_text(json.dumps(settings))
+        Path(self._folder.name, "config.json").write_text(json.dumps(hf_config))
         self._llm = vllm.LLM(
             self._folder.name,
             load_format="dummy",
@@ -82,9 +82,9 @@ class Engine:
             enable_chunked_prefill=False,  # the first half of a split prompt could not see the second
             logprobs_mode="processed_logprobs",  # after the temperature
             max_model_len=longest,
-            max_num_seqs=min(MAX_SEQUENCES, config.unit_size * config.sampling.group_size),
-            max_num_batched_tokens=min(PREFILLS, config.unit_size) * longest + MAX_SEQUENCES,
-            kv_cache_memory_bytes=int(config.sampling.cache_gib * 2**30),
+            max_num_seqs=min(MAX_SEQUENCES, settings.request_size * settings.sampling.group_size),
+            max_num_batched_tokens=min(PREFILLS, settings.request_size) * longest + MAX_SEQUENCES,
+            kv_cache_memory_bytes=int(settings.sampling.cache_gib * 2**30),
             disable_log_stats=True,
         )
 
@@ -102,16 +102,19 @@ class Engine:
     ) -> Decoded:
         """One group for each prompt. vLLM seeds a group's completions with its seed plus 0, 1, 2…"""
         sampling, shape = self._sampling, (len(prompts), self._sampling.group_size)
-        settings = [
-            self._vllm.SamplingParams(
-                n=sampling.group_size, seed=seed * sampling.group_size, temperature=sampling.temperature,
-                max_tokens=sampling.limit, logprobs=0, flat_logprobs=True, detokenize=False, ignore_eos=True,
-                stop_token_ids=[] if sampling.ignore_eos else [EOS],
-            )
-            for seed in seeds
-        ]  # fmt: skip
-        outputs = self._llm.generate(list(map(self._request, features, prompts)), settings, use_tqdm=False)
-        self._forget()  # so that a unit's result cannot depend on the units before it
+        options = {
+            "n": sampling.group_size,
+            "temperature": sampling.temperature,
+            "max_tokens": sampling.limit,
+            "logprobs": 0,
+            "flat_logprobs": True,
+            "detokenize": False,
+            "ignore_eos": True,
+            "stop_token_ids": [] if sampling.ignore_eos else [EOS],
+        }
+        params = [self._vllm.SamplingParams(seed=seed * sampling.group_size, **options) for seed in seeds]
+        outputs = self._llm.generate(list(map(self._request, features, prompts)), params, use_tqdm=False)
+        self._forget()  # so that a request's result cannot depend on those before it
         tokens, logprobs = np.zeros((*shape, sampling.limit), np.int32), np.zeros((*shape, sampling.limit), np.float32)
         lengths, finished = np.zeros(shape, np.int32), np.zeros(shape, bool)
         for b, output in enumerate(outputs):
@@ -132,7 +135,7 @@ class Engine:
         }
 
     def _tensor(self, array: Any) -> Any:
-        """By way of its bits, since torch does not know NumPy's bfloat16."""
+        """An array as a torch tensor, by way of its bits, since torch does not know NumPy's bfloat16."""
         array = np.asarray(array).astype(self._dtype)
         return self._torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(self._torch, array.dtype.name))
 

@@ -1,54 +1,64 @@
-"""A sampler whose completions come from vLLM. Image features, reference log-probs and probes stay in JAX."""
+"""A sampler whose completions come from vLLM. Image features, reference log-probs and evaluation stay in JAX."""
 
 import os
+from collections.abc import Sequence
 
 import numpy as np
+from jaxtyping import Shaped
 
+from egolap.actors.requests import RolloutRequest, SamplerSettings
 from egolap.actors.sampler import Sampler
 from egolap.actors.vllm.engine import Engine, engine_dtype
-from egolap.config.jobs import GrpoConfig
-from egolap.data import images, loader
-from egolap.data.loader import Stream
+from egolap.data.observation import Observation
 from egolap.errors import JobError
-from egolap.language.tokens import BOS, SPECIAL
 from egolap.model import decoding, trunk, weights
-from egolap.rollouts import Observation, RolloutRequest, WeightUpdate
+from egolap.training.sync import WeightUpdate
 
-SHARED_GPU = "XLA_PYTHON_CLIENT_PREALLOCATE", "false"  # or JAX would leave vLLM no memory
 TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}  # of the mean gap in log-prob
-TRIAL_PROMPT = 24  # tokens
+
+
+def share_gpu() -> None:
+    """Keep JAX from taking the memory that vLLM needs. Call it before JAX starts."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 class VllmSampler(Sampler):
-    def __init__(self, config: GrpoConfig, start: str) -> None:
-        os.environ.setdefault(*SHARED_GPU)
-        super().__init__(config, start)
-        self._engine = Engine(config, self._model, self._marker)
-        self._engine.load(self._reference)
-        self._check()
+    def __init__(self, settings: SamplerSettings) -> None:
+        share_gpu()
+        super().__init__(settings)
+        self._engine = Engine(settings, self._replica.metadata.model, self._replica.marker)
+        self._engine.load(self._replica.reference("trunk"))
+        self._check_parity()
 
     def load(self, update: WeightUpdate) -> None:
         super().load(update)
-        assert self._held is not None
-        tensors, dtype = self._reference | self._held.tensors, engine_dtype(self._config)
-        on_host = {name: np.asarray(tensor).astype(dtype, copy=False) for name, tensor in tensors.items()}
+        assert self._replica.version is not None
+        tensors = self._replica.reference("trunk") | self._replica.version.tensors
+        dtype = engine_dtype(self._settings)
+        on_host = {
+            name: np.asarray(x).astype(dtype, copy=False) for name, x in tensors.items() if name.startswith("trunk.")
+        }
         self._engine.load(weights.merge_adapters(on_host))
 
-    def _draw(
-        self, work: RolloutRequest, inputs: trunk.PrefixInputs
-    ) -> tuple[decoding.Decoded, dict[int, trunk.PrefixVjp]]:
-        streams = [loader.generator(self._config.seed, Stream.SAMPLING, work.step, i) for i in work.indices]
-        prompts, seeds = [each.prompt for each in work.observations], [int(rng.integers(2**50)) for rng in streams]
-        return self._repeat_last(self._engine.draw(self._features(work, inputs), prompts, seeds)), {}
+    def _decode(
+        self,
+        request: RolloutRequest,
+        inputs: trunk.PrefixInputs,
+        features: Sequence[Shaped[np.ndarray, "I D"]],
+        prompts: Sequence[list[int]],
+    ) -> decoding.Decoded:
+        seeds = [int(generator.integers(2**50)) for generator in self._generators(request)]
+        return self._replica.fill(self._engine.draw(features, prompts, seeds))
 
-    def _check(self) -> None:
-        """At the starting weights, the reference's log-probs are the learner's."""
-        rng, size = np.random.default_rng(0), self._model.vision.image_size
-        pictures = [images.compress(each, size) for each in rng.integers(256, size=(2, size, size, 3), dtype=np.uint8)]
-        prompt = [BOS, *rng.integers(len(SPECIAL), self._model.trunk.vocabulary, TRIAL_PROMPT).tolist()]
-        (group,) = self.sample(
-            RolloutRequest(step=0, indices=[0], observations=[Observation(images=pictures, prompt=prompt)])
+    def _check_parity(self) -> None:
+        """Compare vLLM's log-probs with the reference's, which at the starting weights are the learner's."""
+        size = self._replica.metadata.model.vision.image_size
+        base, wrist = np.random.default_rng(0).integers(256, size=(2, size, size, 3), dtype=np.uint8)
+        name, robot = next(iter(self._settings.robots.items()))
+        observation = Observation(
+            "pick it up", {"base": base, "left_wrist": wrist}, robot.statistics.state.middle, name
         )
-        gap = np.abs(group.sampler_logprobs - group.reference_logprobs).sum() / group.samples.lengths.sum()
-        if not gap < TOLERANCE[self._config.precision]:
+        (group,) = self.rollout(RolloutRequest(step=0, indices=[0], observations=[observation]))
+        gap = np.abs(group.sampler_logprobs - group.reference_logprobs).sum() / group.completions.lengths.sum()
+        if not gap < TOLERANCE[self._settings.precision]:
             raise JobError(f"vLLM's log-probs differ from the learner's by {gap:.3g}; use sampling.backend=jax")

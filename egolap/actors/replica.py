@@ -1,0 +1,108 @@
+"""An actor's copy of the model: the starting and the latest weights, and the passes that need no gradient."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from egolap.actors.requests import SamplerSettings
+from egolap.checkpoints import manifest, store
+from egolap.data import padding
+from egolap.data.observation import Observation, ObservationBatch
+from egolap.language.tokens import EOS
+from egolap.model import decoding, trunk, vision
+from egolap.model.layers import Weights
+from egolap.rollouts import Completions
+from egolap.training import sync
+from egolap.training.mesh import Mesh
+
+NEVER = -1  # as a stop token
+Rows = TypeVar("Rows", bound=tuple)  # a named tuple of arrays with a row for each observation
+
+
+class Replica:
+    """Every batch is filled to `settings.request_size` rows, so that each pass is compiled once."""
+
+    def __init__(self, settings: SamplerSettings) -> None:
+        checkpoint = manifest.Checkpoint.open(settings.start)
+        self.settings = settings
+        self.metadata = checkpoint.metadata
+        self.processor = self.metadata.model_copy(update={"embodiments": settings.robots}).processor()
+        self.marker = self.processor.tokenizer.marker(settings.sampling.mode)
+        self.mesh = Mesh.create("sampler", settings.hardware)
+        self.version: sync.Version | None = None
+        self._stored = store.Stored(checkpoint.folder / manifest.WEIGHTS)
+        self._reference: dict[str, Weights] = {}
+        self._current: dict[str, Weights] = {}
+
+        model, sampling = self.metadata.model, settings.sampling
+        self._observe = self.mesh.jit(functools.partial(vision.observe, model.vision), mostly_prefix=True)
+        self.encode = self.mesh.jit(functools.partial(trunk.encode_prefix, model.trunk), mostly_prefix=True)
+        self.concatenate = self.mesh.jit(lambda parts: jax.tree.map(lambda *x: jnp.concatenate(x), *parts))
+        stop = NEVER if sampling.ignore_eos else EOS
+        options: dict[str, Any] = {"temperature": sampling.temperature, "stop": stop, "merge": sampling.merge}
+        self._decode = self.mesh.jit(functools.partial(decoding.decode, model.trunk, **options))
+
+    def load(self, update: sync.WeightUpdate) -> None:
+        """Take the learner's new weights."""
+        self.version = sync.decode(update, self.version)
+        self._current = {}
+
+    def reference(self, part: str) -> Weights:
+        """The starting weights of `vision`, `trunk` or `expert`."""
+        if part not in self._reference:
+            names = {name for name in self._stored.arrays if name.startswith(f"{part}.")}
+            self._reference[part] = self.mesh.shard_weights(self._stored.read(names, dtype=self.settings.precision))
+        return self._reference[part]
+
+    def trained(self, part: str) -> Weights:
+        """The weights of a part that the learner has published."""
+        if part not in self._current:
+            tensors = self.version.tensors if self.version else {}
+            own = {name: tensor for name, tensor in tensors.items() if name.startswith(f"{part}.")}
+            self._current[part] = self.mesh.shard_weights(own)
+        return self._current[part]
+
+    def current(self, part: str) -> Weights:
+        """The latest weights of a part."""
+        return self.reference(part) | self.trained(part)
+
+    def device_batches(
+        self, observations: Sequence[Observation], prompts: Sequence[list[int]] | None = None
+    ) -> list[ObservationBatch]:
+        """The observations in batches with one for each device. So an observation's features never depend on others."""
+        batch = self.processor.batch(observations, prompt_length=self.settings.prompt_length, prompts=prompts)
+        return split_rows(self.fill(batch), self.mesh.size)
+
+    def observe(self, batch: ObservationBatch) -> trunk.PrefixInputs:
+        """Run the vision encoder on one of `device_batches`."""
+        return self._observe(self.current("vision"), *self.mesh.shard_batch(batch))
+
+    def decode(self, prefix: trunk.Prefix, uniforms: Float[np.ndarray, "B G T"]) -> decoding.Decoded:
+        """Draw completions from the latest weights, with one uniform number for each token."""
+        marker = np.array(self.marker, np.int32)
+        filled = self.mesh.shard_batch(self.fill(uniforms))
+        return jax.device_get(self._decode(self.current("trunk"), prefix, marker, filled))
+
+    def fill(self, rows: Any) -> Any:
+        """Fill arrays to a whole request, by repeating their last row."""
+        return jax.tree.map(lambda x: x[padding.padded_indices(len(x), self.settings.request_size)], rows)
+
+
+def split_rows(rows: Rows, size: int) -> list[Rows]:
+    """Split a batch into consecutive batches of `size`."""
+    starts = range(0, len(rows[0]), size)
+    return [type(rows)(*(array[first : first + size] for array in rows)) for first in starts]
+
+
+def completions_of(decoded: decoding.Decoded, row: int) -> Completions:
+    """One observation's part of a decoded batch."""
+    return Completions(
+        tokens=np.asarray(decoded.tokens[row]),
+        lengths=np.asarray(decoded.lengths[row]),
+        finished=np.asarray(decoded.finished[row]),
+    )

@@ -1,0 +1,58 @@
+"""What a sampler is told and asked. This needs no JAX."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+
+from egolap.config.grpo import SamplingConfig, UpdateConfig
+from egolap.config.hardware import RoleConfig
+from egolap.data.embodiments import Embodiment
+from egolap.data.observation import Observation
+from egolap.rollouts import Completions
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplerSettings:
+    """The sampler's part of a job's config."""
+
+    start: str  # the checkpoint with the first weights, which remain the reference
+    robots: dict[str, Embodiment]  # by the name of each dataset
+    prompt_length: int  # prompts are padded to this, so that a job has one shape
+    sampling: SamplingConfig
+    precision: str
+    seed: int = 0
+    hardware: RoleConfig = RoleConfig()
+    scoring: UpdateConfig = UpdateConfig()  # the reference is scored in the learner's sizes
+    lora_rank: int = 0
+
+    @property
+    def request_size(self) -> int:
+        """Observations in one request."""
+        return self.sampling.batch * self.hardware.devices
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutRequest:
+    """Observations to sample groups for. The result depends on this record and the weights, whoever computes it."""
+
+    step: int
+    indices: list[int]  # of the observations within the step; with the step, they seed the draws
+    observations: list[Observation]
+    cacheable: bool = False  # whether the job will come to these observations again
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalRequest:
+    """Held-out observations. Each gets a greedy completion, and then `samples` drawn ones."""
+
+    indices: list[int]  # of the observations within the held-out split, which seed the draws
+    observations: list[Observation]
+    actions: Float[np.ndarray, "B steps size"]  # normalised, for the flow loss
+    samples: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalResult:
+    completions: Completions | None  # None for a model without language actions
+    flow_loss: float

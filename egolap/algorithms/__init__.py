@@ -1,0 +1,1 @@
+"""RL algorithms: what is sampled, how it is scored, and what is learnt from it. `orchestrator.rl` runs any of them."""

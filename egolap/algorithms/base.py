@@ -1,0 +1,92 @@
+"""The interface between an algorithm and the RL loop."""
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, TypeVar
+
+from egolap.checkpoints.manifest import Checkpoint, ModelMetadata
+from egolap.cluster.workers import Backend, Role
+from egolap.config.jobs import RlConfig
+from egolap.data.mixture import Mixture
+from egolap.learner.objective import Objective
+from egolap.runs.folder import Row, RunFolder
+
+Config = TypeVar("Config", bound=RlConfig)
+# Has the actors call one of their methods on each request, with the latest weights, and gives the results.
+AskActors = Callable[[Callable[..., Any], Sequence[Any]], list[Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunContext(Generic[Config]):
+    """What an algorithm is given of its run."""
+
+    config: Config
+    folder: RunFolder
+    data: Mixture
+    metadata: ModelMetadata
+    backend: Backend  # for any workers of its own, such as a reward service
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experience:
+    """One step's rollouts, ready to learn from."""
+
+    batch: Any
+    """The argument of the objective's `gradients`."""
+    record: Callable[[], Row] = field(default=dict)
+    """Writes whatever is kept of the step, and returns its metrics. It runs while the learner works."""
+
+
+class Algorithm(abc.ABC, Generic[Config]):
+    """The driver's side of an algorithm. It names an actor and an objective, which run in processes of their own.
+
+    Step n goes: `requests(n)` → the actor's `rollout` → `experience` → the objective's `gradients`. The run is exact,
+    on any fleet and after any kill, if each of these depends only on its arguments, the config and the weights.
+    """
+
+    PROGRESS: ClassVar[tuple[str, ...]] = ()
+    """The metrics that the progress bar shows."""
+
+    def __init__(self, run: RunContext[Config]) -> None:
+        self.run = run
+        self.config = run.config
+
+    @classmethod
+    def check(cls, config: Config, data: Mixture, start: Checkpoint, trained_on: bool) -> None:
+        """Raise a `UserError` if the job cannot work. It is called before anything is written.
+
+        `trained_on` says that `start` comes from a run on this very data.
+        """
+
+    @classmethod
+    def code_digest(cls, config: Config) -> str:
+        """Identify the user's code that the result depends on. A run does not resume if this changes."""
+        return ""
+
+    @abc.abstractmethod
+    def actor(self) -> Role:
+        """The actors' class and its arguments. It needs the methods `load(update)` and `rollout(request)`."""
+
+    @abc.abstractmethod
+    def objective(self) -> tuple[type[Objective], Any]:
+        """The learner's objective, and the settings that it is built from."""
+
+    @abc.abstractmethod
+    def requests(self, step: int) -> Sequence[Any]:
+        """The work items of a step. With staleness, this is called some steps ahead."""
+
+    @abc.abstractmethod
+    def experience(self, step: int, version: int, results: Sequence[Any]) -> Experience:
+        """Score a step's rollouts. `results` answer its requests, and come from the weights after step `version`."""
+
+    def validate(self, ask_actors: AskActors) -> Row:
+        """Measure the latest weights on held-out data."""
+        return {}
+
+    def processes(self) -> list[dict[str, Any]]:
+        """The algorithm's own workers, for `egolap status`."""
+        return []
+
+    def close(self) -> None:
+        """Stop the algorithm's own workers."""

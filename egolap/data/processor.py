@@ -1,0 +1,129 @@
+"""Turns observations and samples into the model's inputs and targets, the same way in training and in serving."""
+
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, UInt8
+
+from egolap.config.model import CHUNK_STEPS, ModelConfig
+from egolap.data import contract, images, windows
+from egolap.data.dataset import Sample
+from egolap.data.embodiments import Embodiment
+from egolap.data.episode import CAMERAS
+from egolap.data.loader import calibration_samples
+from egolap.data.mixture import ConcatenatedSplit
+from egolap.data.observation import Observation, ObservationBatch
+from egolap.data.padding import pad
+from egolap.language import grammar
+from egolap.language.prompt import Frame, write_prompt
+from egolap.language.tokens import MAX_PROMPT_TOKENS, Tokenizer
+from egolap.rollouts import Target
+
+KEPT_OF_LONG_INSTRUCTION = 0.8
+SPARE_PROMPT_TOKENS = 64  # since noise on the state changes its digits
+log = logging.getLogger(__name__)
+
+
+class TokenCounts(NamedTuple):
+    """The most tokens that a dataset usually needs."""
+
+    prompt: int
+    action: int
+
+    @property
+    def padded_prompt(self) -> int:
+        """The length to pad prompts to. Attention's matmuls are up to half as fast again with keys in eights."""
+        return 8 * math.ceil(self.prompt / 8)
+
+
+class Processor:
+    """Applies a checkpoint's tokenizer, image size and statistics. `robots` is keyed by `Observation.embodiment`."""
+
+    def __init__(self, tokenizer: Tokenizer, model: ModelConfig, robots: contract.Robots) -> None:
+        self.tokenizer = tokenizer
+        self.model = model
+        self.robots = dict(robots)
+
+    def robot(self, observation: Observation) -> Embodiment:
+        """The robot that the observation names, or else the one that it fits."""
+        if observation.embodiment in self.robots:
+            return self.robots[observation.embodiment]
+        return contract.robot_for_request(self.robots, observation.state, observation.images, observation.embodiment)
+
+    def batch(
+        self,
+        observations: Sequence[Observation],
+        cameras: int = 1,
+        prompt_length: int = 1,
+        prompts: Sequence[list[int]] | None = None,
+    ) -> ObservationBatch:
+        """The model's input, padded to at least so many cameras and tokens. `prompts` replace the usual ones."""
+        pixels = pad([self.pixels(each) for each in observations], cameras)
+        tokens = pad(prompts or [self.prompt(each) for each in observations], prompt_length)
+        return ObservationBatch(pixels.values, pixels.mask, tokens.values, tokens.mask)
+
+    def pixels(self, observation: Observation) -> UInt8[np.ndarray, "C S S 3"]:
+        """The letterboxed images of the cameras that are there, in a fixed order."""
+        present = [observation.images[camera] for camera in CAMERAS if camera in observation.images]
+        return np.stack([images.letterbox(image, self.model.vision.image_size) for image in present])
+
+    def prompt(
+        self, observation: Observation, frame: Frame | None = None, state_noise: Float[np.ndarray, " state"] | float = 0
+    ) -> list[int]:
+        """The prompt's token ids. It asks for an action in `frame`, by default the robot's own."""
+        return self.tokenizer.prompt(self._prompt_text(observation, frame, state_noise))
+
+    def observation(self, sample: Sample) -> Observation:
+        """A sample's observation. `prepare` refuses an over-long instruction, but one that is stored already is cut."""
+        observation = sample.observation
+        if len(observation.instruction.encode()) < MAX_PROMPT_TOKENS // 2:  # a token holds at least a byte
+            return observation
+        while len(self.tokenizer.encode(self._prompt_text(observation))) >= MAX_PROMPT_TOKENS - SPARE_PROMPT_TOKENS:
+            _report_cut(sample.dataset, sample.episode)
+            kept = int(KEPT_OF_LONG_INSTRUCTION * len(observation.instruction))
+            observation = dataclasses.replace(observation, instruction=observation.instruction[:kept])
+        return observation
+
+    def target(self, sample: Sample) -> Target:
+        """The language action that describes a sample's motion."""
+        motion = windows.net_motion(sample.actions)
+        return Target(
+            action=grammar.write(motion, sample.grippers, self.tokenizer.conventions), grippers=sample.grippers
+        )
+
+    def normalised_chunk(self, sample: Sample, steps: int = CHUNK_STEPS) -> Float[np.ndarray, "steps action"]:
+        """A sample's motion in so many rows, normalised."""
+        return self.robots[sample.dataset].normalise(windows.resample(sample.actions, steps))
+
+    def actions(self, sample: Sample) -> Float[np.ndarray, "steps size"]:
+        """What the action expert learns of a sample: its normalised chunk, in the expert's shape."""
+        expert = self.model.expert
+        return windows.widen(self.normalised_chunk(sample, expert.steps), expert.size)
+
+    def token_counts(self, train: ConcatenatedSplit) -> TokenCounts:
+        """Measure the longest prompt and action among some of the samples."""
+        samples = calibration_samples(train)
+        prompts = [self.prompt(self.observation(sample)) for sample in samples]
+        loss_masks = [self.tokenizer.target(self.target(sample).action)[1] for sample in samples]
+        return TokenCounts(prompt=max(map(len, prompts)), action=max(map(sum, loss_masks)))
+
+    def _prompt_text(
+        self, observation: Observation, frame: Frame | None = None, state_noise: Float[np.ndarray, " state"] | float = 0
+    ) -> str:
+        robot, wording = self.robot(observation), self.tokenizer.conventions.prompt
+        if robot.native or wording == "lap":
+            state = robot.normalise_state(observation.state)
+        else:  # openpi neither clips a state nor sets a constant value apart
+            limits = robot.statistics.state
+            state = 2 * (observation.state - np.array(limits.low)) / (limits.span + 1e-6) - 1
+        return write_prompt(observation.instruction, frame or robot.frame, state + state_noise, wording)
+
+
+@functools.cache  # once for each episode
+def _report_cut(dataset: str, episode: int) -> None:
+    log.warning("episode %d of %s has an instruction that is too long for a prompt; its end is cut", episode, dataset)

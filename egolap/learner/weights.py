@@ -1,0 +1,99 @@
+"""All the weights that an RL learner holds: trainable, frozen, and the versions that actors still sample from."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from egolap import files
+from egolap.checkpoints import manifest, store
+from egolap.model import weights as layouts
+from egolap.model.layers import Weights, scope
+from egolap.training import mesh as meshes
+from egolap.training import sync
+from egolap.training.mesh import Mesh
+from egolap.training.setup import LearnerSetup
+from egolap.training.state import Metrics, ParameterGroup, TrainState, cast
+
+# Within a checkpoint's `state`:
+ADDED = "adapters"  # trainable weights that are not the model's own, such as LoRA's
+STALE = "stale"  # earlier versions, which later steps sample from
+
+
+class LearnerWeights:
+    """Restores, updates and saves the weights. An objective reads them in the precision of the computation."""
+
+    def __init__(
+        self, groups: Mapping[str, ParameterGroup], setup: LearnerSetup, mesh: Mesh, staleness: int, on_host: bool
+    ) -> None:
+        """`on_host` keeps the published versions in host memory, from where they are sent to other processes."""
+        assert setup.start is not None
+        self._mesh, self._precision, self._on_host, self._staleness = mesh, setup.precision, on_host, staleness
+        layout = {name: tensor for group in groups.values() for name, tensor in group.layout.items()}
+        self._published = [name for group in groups.values() if group.publish for name in group.layout]
+
+        # A checkpoint's weights have their adapters merged in, so the frozen part always comes from the start.
+        start = store.Stored(files.path(setup.start) / manifest.WEIGHTS)
+        self._frozen = start.read(start.arrays.keys() - layout.keys(), mesh.sharding, "float32")
+        self._frozen_parts: dict[str, Weights] = {}
+        self._added = {name: tensor for name, tensor in layout.items() if name not in start.arrays}
+        latest = store.Stored(files.path(setup.resume) / manifest.WEIGHTS) if setup.resume else start
+        trainable = latest.read(layout.keys() - self._added.keys(), mesh.sharding, "float32")
+
+        saved: Weights = {}
+        self.versions: list[sync.Version] = []
+        if setup.resume:
+            state = store.Stored(files.path(setup.resume) / manifest.STATE)
+            stale = {name for name in state.arrays if name.startswith(f"{STALE}.")}
+            saved = state.read(state.arrays.keys() - stale, mesh.sharding)
+            self.versions = _stale_versions(scope(state.read(stale), STALE), setup.precision)
+        trainable |= scope(saved, ADDED) or mesh.shard_weights(layouts.initialise(self._added, setup.seed))
+
+        self.state = TrainState(groups, trainable, saved, mesh)
+        self.trainable = cast(trainable, setup.precision)
+        self.publish(manifest.Checkpoint.open(setup.resume).step if setup.resume else 0)
+
+    def frozen(self, part: str) -> Weights:
+        """The weights of `vision`, `trunk` or `expert` that do not train."""
+        if part not in self._frozen_parts:
+            own = {name: weight for name, weight in self._frozen.items() if name.startswith(f"{part}.")}
+            self._frozen_parts[part] = cast(own, self._precision)
+        return self._frozen_parts[part]
+
+    @property
+    def is_on_policy(self) -> bool:
+        """Whether this step's rollouts were sampled from the weights with which the step begins."""
+        return len(self.versions) == 1
+
+    def sampled(self) -> Weights:
+        """The published weights that this step's rollouts were sampled from."""
+        return self._mesh.shard_weights(self.versions[0].tensors)
+
+    def apply(self, gradients: Weights, step: int) -> Metrics:
+        """Make one optimiser update."""
+        metrics = self.state.apply(gradients, step)
+        self.trainable = cast(self.state.weights, self._precision)
+        return metrics
+
+    def publish(self, step: int) -> None:
+        """Keep the present weights as version `step`, and drop any version that no later step samples from."""
+        tensors: dict[str, Any] = {name: self.trainable[name] for name in self._published}
+        if self._on_host:
+            tensors = {name: meshes.gather(tensor) for name, tensor in tensors.items()}
+        if self._precision == "float32":  # these are the master weights, which the next update overwrites
+            tensors = {name: tensor.copy() for name, tensor in tensors.items()}
+        self.versions = [*self.versions, sync.Version(step, tensors)][-1 - self._staleness :]
+
+    def for_checkpoint(self) -> tuple[Weights, dict[str, Any]]:
+        """The whole model with its adapters merged, and all else that an exact resume needs."""
+        masters = self.state.weights
+        merged = layouts.merge_adapters(self._frozen | masters)
+        model = {name: weight for name, weight in merged.items() if name not in self._added}
+        state: dict[str, Any] = self.state.optimizer_arrays()
+        state |= {f"{ADDED}.{name}": masters[name] for name in self._added}
+        for version in self.versions[:-1]:
+            state |= {f"{STALE}.{version.number}.{name}": tensor for name, tensor in version.tensors.items()}
+        return model, state
+
+
+def _stale_versions(saved: Mapping[str, Any], precision: str) -> list[sync.Version]:
+    numbers = sorted({int(name.partition(".")[0]) for name in saved})
+    return [sync.Version(number, cast(scope(saved, str(number)), precision)) for number in numbers]
