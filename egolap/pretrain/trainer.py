@@ -4,6 +4,7 @@ import functools
 
 import jax
 import numpy as np
+import optax
 
 from egolap import files, process, rng
 from egolap.checkpoints import manifest, store
@@ -30,7 +31,7 @@ CURRENT = "current"  # within a checkpoint's `state`: the weights that train. It
 def moving_average(decay: float, average: Weights, new: Weights, step: jax.Array) -> Weights:
     """Updates an EMA that is corrected for its start, so that it holds nothing of the initial weights."""
     step_size = (1 - decay) / (1 - decay**step)
-    return jax.tree.map(lambda old, new: old + step_size * (new - old), average, new)
+    return optax.incremental_update(new, average, step_size)
 
 
 class Pretrainer:

@@ -14,12 +14,8 @@ ADAM_RMS = 0.2  # the usual size of an element of Adam's step
 
 def adamw(config: OptimizerConfig) -> optax.GradientTransformation:
     """Clipping, Adam, optionally Muon, and decoupled weight decay. The learning rate is applied apart."""
-
-    def clip(gradients: Weights, state: optax.OptState, _: Weights, *, norm: Array) -> tuple[Weights, optax.OptState]:
-        return optax.tree.scale(jnp.minimum(1, config.clip_norm / norm), gradients), state
-
     return optax.named_chain(
-        ("clip", optax.GradientTransformationExtraArgs(optax.init_empty_state, clip)),
+        ("clip", optax.clip_by_global_norm(config.clip_norm)),
         ("adam", optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)),
         ("muon", optax.stateless(_orthogonalise_kernels) if config.muon else optax.identity()),
         ("decay", optax.add_decayed_weights(config.weight_decay)),

@@ -55,8 +55,8 @@ def update(
     position = state.updates if group.schedule_counts_updates else jnp.minimum(state.updates, steps_done)
     rate = jnp.asarray(group.learning_rate(position))
     norm = optax.tree.norm(gradients)
-    direction, optimizer_state = group.optimizer.update(gradients, state.optimizer, state.weights, norm=norm)
-    weights = jax.tree.map(lambda weight, change: weight - rate * change, state.weights, direction)
+    direction, optimizer_state = group.optimizer.update(gradients, state.optimizer, state.weights)
+    weights = optax.apply_updates(state.weights, optax.tree.scale(-rate, direction))
     updated = GroupState(weights, optimizer_state, state.updates + 1)
 
     # The result is bounded by what is known before it. `optax.apply_if_finite` tests only the gradient, and its
