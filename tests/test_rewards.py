@@ -45,6 +45,11 @@ def test_cost_terms_against_the_trace_formula(ours, target):
     np.testing.assert_allclose(found[0], expected, atol=1e-4)
 
 
+def test_equal_motions_cost_exactly_zero():
+    motions = np.random.default_rng(0).uniform(-360, 360, (1000, 7))
+    assert not equations.cost_terms(motions, motions.copy(), RewardConfig()).any()
+
+
 @given(st.floats(-2000, 0))
 def test_equal_rewards_give_exact_zeros(reward):
     assert not equations.advantages(np.full(64, reward)).any()

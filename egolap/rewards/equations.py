@@ -2,6 +2,7 @@
 
 import numpy as np
 from jaxtyping import Bool, Float
+from scipy.spatial.transform import Rotation
 
 from egolap.config.grpo import RewardConfig
 
@@ -23,28 +24,17 @@ def cost_terms(
     and s_g are the `scales`.
     """
     translation = np.sum((motions[:, :3] - targets[:, :3]) ** 2, axis=-1) / scales.translation_cm**2
-    angle_deg = np.degrees(geodesic(*(quaternions(np.radians(x[:, 3:6])) for x in (motions, targets))))
+    angle_deg = geodesic_deg(motions[:, 3:6], targets[:, 3:6])
     gripper = scales.gripper * (motions[:, 6] != targets[:, 6])
     return np.stack([translation, (angle_deg / scales.rotation_deg) ** 2, gripper], axis=-1)
 
 
-def quaternions(angles: Float[np.ndarray, "N 3"]) -> Float[np.ndarray, "4 N"]:
-    """Of Rz(yaw) Ry(pitch) Rx(roll)."""
-    (cr, cp, cy), (sr, sp, sy) = np.cos(angles.T / 2), np.sin(angles.T / 2)
-    return np.stack(
-        [
-            cr * cp * cy + sr * sp * sy,
-            sr * cp * cy - cr * sp * sy,
-            cr * sp * cy + sr * cp * sy,
-            cr * cp * sy - sr * sp * cy,
-        ]
-    )
-
-
-def geodesic(p: Float[np.ndarray, "4 N"], q: Float[np.ndarray, "4 N"]) -> Float[np.ndarray, " N"]:
-    """The angle between two rotations. From the chords to q and −q it is exact near zero, where an arccos is not."""
-    chords = np.linalg.norm([p - q, p + q], axis=1)
-    return 4 * np.arctan2(chords.min(0), chords.max(0))
+def geodesic_deg(first_deg: Float[np.ndarray, "N 3"], second_deg: Float[np.ndarray, "N 3"]) -> Float[np.ndarray, " N"]:
+    """Computes the angle of R₁ᵀR₂, for rotations given as extrinsic XYZ angles. Equal angles give exactly zero."""
+    # With a leading axis, SciPy takes its vectorised code, which is several times as fast as its loop over rows.
+    first = Rotation.from_euler("xyz", first_deg[None], degrees=True)
+    second = Rotation.from_euler("xyz", second_deg[None], degrees=True)
+    return np.degrees((first.inv() * second).magnitude()[0])
 
 
 def rewards(costs: Float[np.ndarray, " G"], valid: Bool[np.ndarray, " G"]) -> Float[np.ndarray, " G"]:
