@@ -79,6 +79,8 @@ def test_parser_forgives_case_space_order_and_a_period():
 
 def test_backward_is_back_for_a_tilt_too():
     assert grammar.parse("tilt backward 5 degrees, open gripper", [None]) == [[0, 0, 0, 0, 5, 0, 1]]
+
+
 def test_backward_means_back():
     assert grammar.parse("tilt backward 5 degrees, move backward 2 cm, open gripper", [None]) == [
         [-2, 0, 0, 0, 5, 0, 1]

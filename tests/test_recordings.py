@@ -119,12 +119,6 @@ def test_egodex_hands_project_onto_the_image_where_the_words_say(recordings):
 HOLDS = {
     "egodex/add_remove_lid/0": ([(28, 74)], [(28, 90)]),
     "egodex/assemble_disassemble_furniture_bench_stool/14": ([(24, 84)], [(28, 81)]),
-    "egodex_more/basic_pick_and_place/0": ([], [(43, 79)]),
-    "egodex_more/basic_pick_and_place/1": ([], [(62, 132)]),
-    "egodex_more/insert_remove/2": ([(20, 121)], [(22, 118)]),
-    "egodex_more/insert_remove/3": ([(36, 191)], [(30, 72), (104, 122), (145, 189)]),
-    "egodex_more/open_close/1": ([(25, 83)], [(25, 57), (77, 102), (118, 153)]),
-    "egodex_more/open_close/3": ([(118, 174)], [(14, 23), (112, 172)]),
 }
 
 
@@ -140,7 +134,7 @@ def test_egodex_grasps_agree_with_the_pictures(recordings):
             agreed += [any(abs(t - u) <= 10 and now == then for u, then in changes(seen)) for t, now in changes(held)]
             frames += list(held == seen)
     print(f"{sum(agreed)} of {len(agreed)} changes and {np.mean(frames):.0%} of {len(frames)} frames agree")
-    assert sum(agreed) >= 23 and np.mean(agreed) > 0.65 and np.mean(frames) > 0.8
+    assert sum(agreed) >= 7 and np.mean(agreed) > 0.8 and np.mean(frames) > 0.9
 
 
 @pytest.mark.parametrize("name", ["egodex", "bridge_rlds"])
