@@ -24,6 +24,7 @@ from egolap.rewards.scoring import Scorer, TextGroup
 from egolap.rollouts import Completions, Group, Target
 from egolap.runs.folder import RunFolder
 from egolap.runs.info import DataOrder, RunInfo
+from egolap.runs.records import read_step, step_file, write_table
 
 ROLLOUTS = 10_000_000
 DISTINCT_STEPS = 8  # the run repeats these, since making rollouts is not what is measured
@@ -49,11 +50,11 @@ def measure(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
             records.write_rollouts(run, scored)
             row = records.summarise(scored)
             logging.append(time.perf_counter() - start)
-            made.append((records.read_step(records.step_file(run, 1)), row | dict.fromkeys(PHASES, 1.0)))
+            made.append((read_step(step_file(run, 1)), row | dict.fromkeys(PHASES, 1.0)))
         for step in range(1, config.steps + 1):
             table, row = made[step % DISTINCT_STEPS]
             table = table.set_column(0, "step", pa.array(np.full(size, step, np.int32)))
-            records.write_table(records.step_file(run, step), table)
+            write_table(step_file(run, step), table)
             run.append({"step": step} | row)
 
         start = time.perf_counter()
