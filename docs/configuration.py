@@ -8,9 +8,7 @@ from egolap.config.base import Settings
 from egolap.config.closed_loop import SimConfig
 from egolap.config.codecs import FastConfig, OatConfig
 from egolap.config.grid import GridConfig
-from egolap.config.jobs import GrpoConfig
-from egolap.config.jobs import JobConfig
-from egolap.config.jobs import PretrainConfig
+from egolap.config.jobs import GrpoConfig, JobConfig, PretrainConfig
 
 PAGE = Path(__file__).with_suffix(".md")
 INTRODUCTION = """\

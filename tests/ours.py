@@ -2,10 +2,13 @@
 
 import jax.numpy as jnp
 
-from egolap.model import decoding
-from egolap.policy import encode
+from egolap.model import decoding, trunk, vision
 
 
-def generate(model, marker, weights, views, uniforms, temperature=1.0, **options):
-    prefix = encode(model, weights, views)
+def encode(model, weights, batch):
+    return trunk.encode_prefix(model.trunk, weights, vision.observe(model.vision, weights, *batch))
+
+
+def generate(model, marker, weights, batch, uniforms, temperature=1.0, **options):
+    prefix = encode(model, weights, batch)
     return prefix, decoding.decode(model.trunk, weights, prefix, jnp.array(marker), uniforms, temperature, **options)

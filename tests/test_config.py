@@ -7,8 +7,7 @@ import pytest
 from commands import TESTS, egolap, here
 
 from egolap.config import loading
-from egolap.config.jobs import GrpoConfig
-from egolap.config.jobs import PretrainConfig
+from egolap.config.jobs import GrpoConfig, PretrainConfig
 from egolap.errors import UserError
 
 

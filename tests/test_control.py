@@ -12,8 +12,8 @@ from scipy.spatial.transform import Rotation
 from egolap import control
 from egolap.config.closed_loop import SimConfig
 from egolap.data import windows
+from egolap.envs import runner
 from egolap.errors import UserError
-from egolap.evaluation import driving
 from egolap.policy import Answer
 
 START = Rotation.from_euler("xyz", [0.3, -0.5, 2.0])
@@ -149,9 +149,9 @@ gymnasium.register("Obedient-v0", Obedient)
     ("kind", "steps", "metres", "closed"), [("expert", 25, 0.2, False), ("language", 13, 0.1, True)]
 )
 def test_an_environment_is_driven_and_filmed_at_its_fractional_rate(monkeypatch, kind, steps, metres, closed):
-    monkeypatch.setattr(driving, "Policy", Forward)
-    driver = driving.EpisodeRunner("", SimConfig(control=kind, max_steps=steps, batch=1, replan_seconds=1))
-    (outcome,) = driver.run(driving.EpisodeRequest(task="Obedient-v0", seeds=[0], record_video=True))
+    monkeypatch.setattr(runner, "Policy", Forward)
+    driver = runner.EpisodeRunner("", SimConfig(control=kind, max_steps=steps, batch=1, replan_seconds=1))
+    (outcome,) = driver.run(runner.EpisodeRequest(task="Obedient-v0", seeds=[0], record_video=True))
     assert outcome.progress == pytest.approx(metres, abs=1e-6) and outcome.success == closed
     with av.open(io.BytesIO(outcome.video)) as video:
         assert [frame.time for frame in video.decode(video=0)] == pytest.approx(np.arange(steps) / 12.5)

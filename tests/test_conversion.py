@@ -15,7 +15,7 @@ import tokenizers
 import torch
 import transformers as hf
 from commands import TESTS, egolap, finish, here, launch, rows
-from ours import generate
+from ours import encode, generate
 from plain import MODEL
 from recording import write_recording
 
@@ -23,13 +23,14 @@ from egolap import hub
 from egolap.checkpoints import manifest, store
 from egolap.config.model import ModelConfig, VisionConfig
 from egolap.conversion import paligemma
-from egolap.data import images, loader
+from egolap.data import images
 from egolap.data.dataset import Dataset
 from egolap.data.mixture import Mixture
+from egolap.data.observation import ObservationBatch
+from egolap.data.padding import pad
 from egolap.errors import UserError
 from egolap.language.tokens import REPEAT_LAST_PROMPT_TOKEN, SPECIAL, Tokenizer
 from egolap.model import expert, tree, vision, weights
-from egolap.policy import encode
 
 OPENPI = TESTS / "data/openpi"
 PROMPT, MARKER, TEXT = [2, 40, 41, 7, 99], [17], [5, 120, 33, 1]
@@ -40,16 +41,16 @@ def load(checkpoint, **options):
     return found.metadata, store.load(found.folder / manifest.WEIGHTS, **options)
 
 
-def views(pixels, prompt):
-    return loader.ObservationBatch(*loader.pad([pixels]), *loader.pad([prompt], 8))
+def batch_of(pixels, prompt):
+    return ObservationBatch(*pad([pixels]), *pad([prompt], 8))
 
 
 def logprobs(model, tensors, pixels, prompt, marker, text):
-    def score(tensors, views, packed):
-        return tree.score(model.trunk, tensors, encode(model, tensors, views), packed, 1.0)
+    def score(tensors, batch, packed):
+        return tree.score(model.trunk, tensors, encode(model, tensors, batch), packed, 1.0)
 
     packed = tree.pack(marker, np.array([[text]]), np.array([[len(text)]]), 8)
-    return jax.jit(score)(tensors, views(pixels, prompt), packed)[0, 0]
+    return jax.jit(score)(tensors, batch_of(pixels, prompt), packed)[0, 0]
 
 
 def pictures(model, count=2):
@@ -220,7 +221,7 @@ def lap(tmp_path_factory):
 def test_an_openpi_checkpoint_computes_what_openpi_does(lap):
     (metadata, tensors), expected = load(lap), np.load(OPENPI / "expected.npz")
     pixels, ids = expected["pixels"].repeat(8, 1).repeat(8, 2), expected["ids"].tolist()
-    prefix = jax.jit(functools.partial(encode, metadata.model))(tensors, views(pixels, ids[:9]))
+    prefix = jax.jit(functools.partial(encode, metadata.model))(tensors, batch_of(pixels, ids[:9]))
     actions = jax.jit(functools.partial(expert.integrate, metadata.model))(tensors, prefix, expected["noise"][None])
     np.testing.assert_allclose(actions[0], expected["actions"], atol=1e-3)
     codec = Tokenizer(metadata.tokenizer, metadata.conventions)
@@ -238,7 +239,7 @@ def test_an_openpi_checkpoint_computes_what_openpi_does(lap):
 def test_sampling_with_no_marker_matches_transformers():
     tensors, uniforms = plain.random_weights(3), np.random.default_rng(0).random((1, 2, 4), np.float32)
     sample = jax.jit(functools.partial(generate, MODEL, [REPEAT_LAST_PROMPT_TOKEN], stop=-1))
-    drawn = sample(tensors, views(pictures(MODEL), PROMPT), uniforms)[-1]
+    drawn = sample(tensors, batch_of(pictures(MODEL), PROMPT), uniforms)[-1]
     for tokens, found in zip(drawn.tokens[0], drawn.logprobs[0], strict=True):
         expected = plain.logprobs(plain.paligemma(tensors), pictures(MODEL), PROMPT, [], tokens)
         np.testing.assert_allclose(found, expected.detach(), atol=1e-4)

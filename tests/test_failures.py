@@ -1,6 +1,5 @@
 """What a failure in a worker leaves behind, and which failures are tried again."""
 
-import contextlib
 import os
 import threading
 from pathlib import Path
@@ -14,14 +13,15 @@ from commands import egolap, here
 from egolap import files
 from egolap.actors.sampler import Sampler
 from egolap.checkpoints import manifest
-from egolap.cluster.fleet import Fleet
-from egolap.cluster.workers import Backend
-from egolap.config.jobs import GrpoConfig
+from egolap.cluster.fleet import Fleet, FleetSpec
+from egolap.cluster.workers import Backend, Role
+from egolap.config.hardware import ClusterConfig
 from egolap.errors import JobError
 from egolap.orchestrator.versions import Versions
 from egolap.runs.folder import RunFolder
 from egolap.sim.tabletop import Tabletop
-from egolap.training import optimizer, sync
+from egolap.training import sync
+from egolap.training.state import TrainState
 
 
 def faulty_code(*_):
@@ -34,7 +34,7 @@ def only_traceback(run):
 
 
 @pytest.mark.parametrize(
-    ("role", "owner", "method"), [("learner 0", optimizer.Optimizer, "__init__"), ("actor 0", Sampler, "sample")]
+    ("role", "owner", "method"), [("learner 0", TrainState, "__init__"), ("actor 0", Sampler, "rollout")]
 )
 def test_an_exception_in_a_role_is_named_and_its_traceback_kept(grpo, tmp_path, monkeypatch, role, owner, method):
     monkeypatch.setattr(owner, method, faulty_code)
@@ -82,11 +82,11 @@ def test_on_ray_a_device_error_is_retried_and_a_fault_in_the_code_is_not(sft, tm
 def test_in_one_process_a_late_sampler_is_not_built_again(grpo, tmp_path, monkeypatch):
     samplers, over = set(), threading.Event()
 
-    def late(self, work):
+    def late(self, request):
         samplers.add(self)
         over.wait(3)
 
-    monkeypatch.setattr(Sampler, "sample", late)
+    monkeypatch.setattr(Sampler, "rollout", late)
     with pytest.raises(JobError, match=r"actor 0 gave no answer within 1 s.* fleet.deadline_seconds"):
         here(*grpo, "--out", tmp_path, "fleet.actors=0", "fleet.deadline_seconds=1")
     over.set()
@@ -105,14 +105,14 @@ def test_a_broken_connection_is_not_called_a_failed_write(grpo, tmp_path, monkey
 class Mirror:
     """An actor that answers with the weights that it holds."""
 
-    def __init__(self, config, start):
+    def __init__(self):
         self.held = None
 
     def load(self, update):
         self.held = sync.decode(update, self.held)
 
-    def sample(self, work):
-        return [float(self.held.tensors["w"][0])]
+    def rollout(self, request):
+        return float(self.held.tensors["w"][0])
 
 
 @pytest.mark.parametrize("first_asked", [1, 2])
@@ -125,10 +125,11 @@ def test_after_a_rollback_an_idle_actor_drops_the_lost_weights(first_asked):
             previous = version
         return versions
 
-    with contextlib.closing(Fleet(Backend(), GrpoConfig(), Mirror, "")) as fleet:
+    spec = FleetSpec(name="actor", role=Role(Mirror, ()), deadline_seconds=60)
+    with Fleet(Backend(), ClusterConfig(), spec) as fleet:
 
         def ask(weights):
-            return fleet.gather(fleet.submit(Mirror.sample, [None], weights, first=False), lambda: None)
+            return fleet.gather(fleet.submit(Mirror.rollout, [None], weights))
 
         assert ask(published(0, 10).at_least(1)) == [10]
         assert ask(published(0, 11, 12).at_least(first_asked)) == [10 + first_asked]

@@ -13,7 +13,7 @@ import psutil
 import pytest
 from commands import alive, egolap, finish, here, launch, outcome, role_pid, rows, wait_for
 
-from egolap.cluster.workers import LocalWorker, WorkerLostError
+from egolap.cluster.workers import LocalWorker, Role, WorkerLostError
 
 long = pytest.mark.long
 ROLES = ["driver", "learner 0", "actor 0", "reward service"]
@@ -105,7 +105,7 @@ def test_a_reward_function_that_hangs_is_named(job):
 
 def test_a_local_worker_can_be_killed_while_a_call_is_starting(monkeypatch):
     worker, starting, start, done = LocalWorker("actor"), threading.Event(), threading.Thread.start, []
-    worker.build(5, list)
+    worker.build(5, Role(list, ()))
 
     def start_late(thread):
         starting.set()

@@ -1,5 +1,6 @@
 """An imported model must see and give what it would in openpi, and an exported one what it would here."""
 
+import dataclasses
 import json
 import shutil
 
@@ -85,8 +86,8 @@ def test_an_imported_pi05_is_normalised_as_openpi_does_it_and_comes_back_whole(t
     here("import", tmp_path / "out", "--out", tmp_path / "again")
     assert manifest.find(tmp_path / "again").metadata == manifest.find(model).metadata
     policy, prompts = Policy(model), []
-    monkeypatch.setattr(policy, "_encode", lambda _, views: prompts.append(views.prompt[views.prompt_mask].tolist()))
-    monkeypatch.setattr(policy, "_integrate", lambda _, __, noise: 0 * noise + 5)
+    monkeypatch.setattr(policy, "_encode", lambda batch: prompts.append(batch.prompt[batch.prompt_mask].tolist()))
+    monkeypatch.setattr(policy, "_sample_actions", lambda _, noise: 0 * noise + 5)
     request = Request("go", IMAGES, np.array([-0.7, 0.26, 0.9, 0]))
     (answer,) = policy.answer([request])
     text = Tokenizer(policy.metadata.tokenizer, policy.metadata.conventions).decode(prompts)
@@ -95,15 +96,15 @@ def test_an_imported_pi05_is_normalised_as_openpi_does_it_and_comes_back_whole(t
     described = protocol.metadata(policy)["embodiments"]["robot"]
     assert answer.frame is described["frame"] is described["rows_per_second"] is None
     with pytest.raises(UserError, match="cannot be given in the tool frame"):
-        policy.answer([request._replace(frame="tool")])
+        policy.answer([dataclasses.replace(request, frame="tool")])
     with pytest.raises(UserError, match="no top speed or turn rate can be kept"):
         Policy(model, top_speed=1)
 
 
 def test_laps_chunks_are_in_the_base_frame_whatever_its_prompt_says(tmp_path, monkeypatch):
     policy, prompts = Policy(imported(tmp_path, "LAP-3B", moving(9, 10), moving(6, 7))), []
-    monkeypatch.setattr(policy, "_encode", lambda _, views: prompts.append(views.prompt[views.prompt_mask].tolist()))
-    monkeypatch.setattr(policy, "_integrate", lambda _, __, noise: 0 * noise + 3)
+    monkeypatch.setattr(policy, "_encode", lambda batch: prompts.append(batch.prompt[batch.prompt_mask].tolist()))
+    monkeypatch.setattr(policy, "_sample_actions", lambda _, noise: 0 * noise + 3)
     (answer,) = policy.answer([Request("go", IMAGES, np.array([0, 0, 0, 0, 1, 0, -1, 0, 0, 0]), frame="tool")])
     assert "end-effector frame" in Tokenizer(policy.metadata.tokenizer, policy.metadata.conventions).decode(prompts)[0]
     assert answer.frame == "base"

@@ -3,21 +3,21 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import plain
 import pytest
 import torch
 from plain import MODEL
 
-from egolap.config.jobs import GrpoConfig
 from egolap.config.grpo import LossConfig
+from egolap.config.hardware import RoleConfig
+from egolap.config.jobs import GrpoConfig
 from egolap.config.optimizer import OptimizerConfig
 from egolap.learner import gradients, loss
-from egolap.model import vision, weights
+from egolap.model import tree, vision, weights
 from egolap.pretrain.trainer import moving_average
 from egolap.rollouts import Completions, Group
-from egolap.training import optimizer
 from egolap.training.mesh import Mesh
+from egolap.training.state import ParameterGroup, TrainState
 
 HOST = plain.random_weights(0)
 TRUNK = {name: value for name, value in HOST.items() if name.startswith("trunk.")}
@@ -35,42 +35,46 @@ def batch():
         now = [plain.logprobs(network, pixels, prompt, MARKER, ids, TEMPERATURE).detach().numpy() for ids in tokens]
         sampler, reference = np.array(now) + rng.normal(0, 0.3, (2, 8, 5)).astype(np.float32)
         features = jax.jit(functools.partial(vision.encode_images, MODEL.vision))(HOST, pixels[None].astype(np.float32))
-        samples = Completions(tokens=tokens, lengths=lengths, finished=lengths > 0)
+        completions = Completions(tokens=tokens, lengths=lengths, finished=lengths > 0)
         group = Group(
-            samples=samples, features=np.array(features[0]), prompt=prompt,
+            completions=completions, features=np.array(features[0]), prompt=prompt,
             sampler_logprobs=sampler, reference_logprobs=reference,
         )  # fmt: skip
         cases.append((pixels, group))
     return cases, rng.normal(size=(3, 8))
 
 
-def plain_grpo(host, fresh, cap=0):
+def plain_grpo(host, on_policy, cap=0):
     (cases, advantages), network, losses = batch(), plain.paligemma(host), []
     for (pixels, group), group_advantages in zip(cases, advantages, strict=True):
-        for g, (length, advantage) in enumerate(zip(group.samples.lengths, group_advantages, strict=True)):
-            new = plain.logprobs(network, pixels, group.prompt, MARKER, group.samples.tokens[g, :length], TEMPERATURE)
+        for g, (length, advantage) in enumerate(zip(group.completions.lengths, group_advantages, strict=True)):
+            new = plain.logprobs(
+                network, pixels, group.prompt, MARKER, group.completions.tokens[g, :length], TEMPERATURE
+            )
             sampler = torch.tensor(group.sampler_logprobs[g, :length])
             reference = torch.tensor(group.reference_logprobs[g, :length])
             weight = (new.detach() - sampler).exp().clamp(max=cap) if cap else 1
-            losses.append(plain.grpo_loss(new, new.detach() if fresh else sampler, reference, advantage, weight))
+            losses.append(plain.grpo_loss(new, new.detach() if on_policy else sampler, reference, advantage, weight))
     (total := torch.stack(losses).mean()).backward()
     return total.item(), plain.gradients(network, TRUNK)
 
 
-def our_grpo(trained, frozen, passes, chunk_tokens, fresh, **settings):
-    config = GrpoConfig(sampling={"temperature": TEMPERATURE}, **settings)
-    accumulate = Mesh.claim("learner", config.learner).jit(functools.partial(gradients.accumulate, MODEL.trunk, config))
+def our_grpo(trained, frozen, microbatches, chunk_tokens, on_policy, **settings):
+    config = GrpoConfig(**settings)
+    accumulate = functools.partial(gradients.accumulate, MODEL.trunk, config.loss, TEMPERATURE, config.learner.remat)
+    accumulate = Mesh.create("learner", config.learner).jit(accumulate)
+    pack = functools.partial(tree.pack, MARKER, chunk_tokens=chunk_tokens)
     (cases, advantages), total, value = batch(), jax.tree.map(np.zeros_like, trained), 0
-    for members in passes:  # -1 only fills the shape
-        shares = (np.array(members) >= 0) / len(cases)
-        each = gradients.assemble([cases[i][1] for i in members], advantages[members], shares, MARKER, chunk_tokens)
-        total, statistics = accumulate(total, trained, frozen, each, fresh)
+    for members in microbatches:  # -1 only fills the shape
+        group_weights = (np.array(members) >= 0) / len(cases)
+        each = gradients.assemble([cases[i][1] for i in members], advantages[members], group_weights, pack)
+        total, statistics = accumulate(total, trained, frozen, each, on_policy)
         value += statistics["loss"]
     return value, total
 
 
 @pytest.mark.parametrize(
-    ("passes", "chunk_tokens", "fresh", "settings"),
+    ("microbatches", "chunk_tokens", "on_policy", "settings"),
     [
         ([[0, 1, 2]], 384, True, {}),
         ([[0, 1, 2]], 1, False, {}),
@@ -78,9 +82,9 @@ def our_grpo(trained, frozen, passes, chunk_tokens, fresh, **settings):
         ([[0, 1], [2, -1]], 12, True, {"learner": {"remat": True}, "loss": {"mismatch_cap": 1.1}}),
     ],
 )
-def test_loss_and_gradients_equal_the_plain_method(passes, chunk_tokens, fresh, settings):
-    value, found = our_grpo(TRUNK, {}, passes, chunk_tokens, fresh, **settings)
-    expected_value, expected = plain_grpo(HOST, fresh, settings.get("loss", {}).get("mismatch_cap"))
+def test_loss_and_gradients_equal_the_plain_method(microbatches, chunk_tokens, on_policy, settings):
+    value, found = our_grpo(TRUNK, {}, microbatches, chunk_tokens, on_policy, **settings)
+    expected_value, expected = plain_grpo(HOST, on_policy, settings.get("loss", {}).get("mismatch_cap"))
     assert value == pytest.approx(expected_value, rel=1e-4)
     plain.assert_close(found, expected)
 
@@ -99,27 +103,28 @@ def test_adapter_gradients_follow_from_the_merged_models():
 
 def test_extreme_log_ratios_keep_the_gradient_finite():
     far = np.float32([200, -200, 200, -200])
-    tokens = loss.Tokens(np.float32([0.5, 0.5, 0, 0]), np.float32([-1, 1, 1, -1]), far, far, -far)
+    tokens = loss.TokenBatch(np.float32([0.5, 0.5, 0, 0]), np.float32([-1, 1, 1, -1]), far, far, -far)
     value, gradient = jax.value_and_grad(lambda x: loss.grpo_loss(LossConfig(), x, tokens, False)[0])(jnp.zeros(4))
     assert np.isfinite(value) and np.isfinite(gradient).all()
+
+
+def adamw_state(config, start):
+    group = ParameterGroup.adamw({name: weights.Tensor(value.shape) for name, value in start.items()}, config)
+    mesh = Mesh.create("learner", RoleConfig())
+    return TrainState({"all": group}, mesh.shard_weights(start), {}, mesh)
 
 
 def test_optimizer_equals_torch_and_refuses_a_non_finite_gradient():
     config = OptimizerConfig(learning_rate=0.1, warmup_steps=4, weight_decay=0.1)
     theirs = torch.nn.Parameter(torch.tensor([1.0, -2.0, 3.0]))
     adamw = torch.optim.AdamW([theirs], betas=(0.9, 0.95), weight_decay=0.1)
-    ours = {"w": jnp.array([1.0, -2.0, 3.0])}
-    state, step = (
-        optimizer.State(ours, optax.scale_by_adam().init(ours)),
-        jax.jit(functools.partial(optimizer.step, config)),
-    )
+    state = adamw_state(config, {"w": np.float32([1, -2, 3])})
     for index, gradient in enumerate(np.random.default_rng(0).standard_normal((8, 3), np.float32)):
         theirs.grad, adamw.param_groups[0]["lr"] = torch.tensor(gradient), 0.1 * min(1, (index + 1) / 4)
         torch.nn.utils.clip_grad_norm_([theirs], 1.0)
         adamw.step()
-        state, _ = step(state, {"w": gradient})
-        state, metrics = step(state, {"w": np.float32([0, np.inf, 0])})
-        assert metrics["skipped"]
+        assert not state.apply({"w": gradient}, 2 * index + 1)["skipped"]
+        assert state.apply({"w": np.float32([0, np.inf, 0])}, 2 * index + 2)["skipped"]
     np.testing.assert_allclose(state.weights["w"], theirs.detach(), rtol=1e-5)
 
 
@@ -127,8 +132,9 @@ def test_muon_evens_the_singular_values_of_a_kernels_step_and_leaves_the_rest_to
     gradient = np.random.default_rng(0).normal(0.5, 1, (8, 32)).astype(np.float32)
     zeros = dict.fromkeys(["a.kernel", "embedding"], 0 * gradient)
     config = OptimizerConfig(learning_rate=1, warmup_steps=0, epsilon=1e-15, muon=True)
-    state = optimizer.State(zeros, optax.scale_by_adam().init(zeros))
-    moved = optimizer.step(config, state, dict.fromkeys(zeros, gradient))[0].weights
+    state = adamw_state(config, zeros)
+    state.apply(dict.fromkeys(zeros, gradient), 1)
+    moved = state.weights
     np.testing.assert_allclose(moved["embedding"], -np.sign(gradient), atol=1e-3)
     left, _, right = np.linalg.svd(-np.sign(gradient), full_matrices=False)
     values = left.T @ moved["a.kernel"] @ right.T / (0.2 * 32**0.5)

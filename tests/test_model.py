@@ -11,16 +11,16 @@ from hypothesis import strategies as st
 from ours import generate
 from plain import MODEL
 
-from egolap.config.jobs import PretrainConfig
 from egolap.config.hardware import RoleConfig
+from egolap.config.jobs import PretrainConfig
 from egolap.config.model import ModelConfig
-from egolap.data.loader import ObservationBatch
+from egolap.config.supervised import UNAUGMENTED
+from egolap.data.observation import ObservationBatch
 from egolap.language.tokens import EOS
 from egolap.model import decoding, expert, head, tree, weights
 from egolap.model.layers import scope
 from egolap.pretrain import loss
 from egolap.pretrain.examples import Examples
-from egolap.pretrain.trainer import UNCHANGED
 from egolap.training.mesh import Mesh
 
 RNG = np.random.default_rng(0)
@@ -29,19 +29,19 @@ HOST["trunk.embedding"][EOS] *= 4  # so that some completions end early
 WEIGHTS = jax.device_put(HOST)
 MARKER = [7, 9]
 # The second observation has a shorter prompt and no middle camera; what lies under its masks is junk.
-VIEWS = ObservationBatch(
+BATCH = ObservationBatch(
     pixels=RNG.integers(0, 256, (2, 3, 12, 12, 3), np.uint8),
-    cameras=np.array([[1, 1, 1], [1, 0, 1]], bool),
+    camera_mask=np.array([[1, 1, 1], [1, 0, 1]], bool),
     prompt=RNG.integers(3, 150, (2, 8)),
     prompt_mask=np.arange(8) < np.array([[8], [5]]),
 )
 EXAMPLES = Examples(
-    views=VIEWS,
+    observations=BATCH,
     blank=np.zeros((2, 3), bool),
     augmentation_keys=np.zeros((2, 2), np.uint32),
     text=(TEXT := RNG.integers(3, 150, (2, 33)))[:, :-1],
     labels=TEXT[:, 1:],
-    supervised=(np.arange(32) >= np.array([[0], [4]])) & (np.arange(32) < np.array([[32], [11]])),
+    loss_mask=(np.arange(32) >= np.array([[0], [4]])) & (np.arange(32) < np.array([[32], [11]])),
     actions=RNG.standard_normal((2, 30, 14), np.float32),
     noise=RNG.standard_normal((2, 30, 14), np.float32),
     time=np.array([0.31, 0.77], np.float32),
@@ -49,7 +49,7 @@ EXAMPLES = Examples(
 
 
 def unpadded(b):
-    return VIEWS.pixels[b][VIEWS.cameras[b]], VIEWS.prompt[b][VIEWS.prompt_mask[b]].tolist()
+    return BATCH.pixels[b][BATCH.camera_mask[b]], BATCH.prompt[b][BATCH.prompt_mask[b]].tolist()
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def sampled(temperature):
     uniforms = np.random.default_rng(1).random((2, 12, 6), np.float32)
     uniforms[:, 0] = decoding.GREEDY
     uniforms[:, 2], uniforms[:, 3, :3] = uniforms[:, 1], uniforms[:, 1, :3]  # a twin, and a branch
-    return jax.jit(functools.partial(generate, MODEL, MARKER, temperature=temperature))(WEIGHTS, VIEWS, uniforms)
+    return jax.jit(functools.partial(generate, MODEL, MARKER, temperature=temperature))(WEIGHTS, BATCH, uniforms)
 
 
 @pytest.mark.parametrize(("temperature", "chunk_tokens"), [(1.0, 14), (1.5, 200)])
@@ -89,7 +89,7 @@ def test_merging_rows_changes_no_completion():
     uniforms = np.random.default_rng(4).choice(np.float32([0.004, 0.2, 0.4, 0.6, 0.8, 0.95]), (2, 64, 12))
     uniforms[:, :, 1] = np.where(uniforms[:, :, 1] < 0.5, 0.3, 0.8)
     merged, apart = (
-        jax.jit(functools.partial(generate, MODEL, MARKER, merge=merge))(WEIGHTS, VIEWS, uniforms)[1]
+        jax.jit(functools.partial(generate, MODEL, MARKER, merge=merge))(WEIGHTS, BATCH, uniforms)[1]
         for merge in (True, False)
     )
     live = [
@@ -147,16 +147,16 @@ def test_ten_euler_steps_from_the_prefix_alone(network):
 def test_pretraining_loss_and_knowledge_insulation(network, large, monkeypatch):
     """A large model has remat, fused attention and a head in blocks."""
     monkeypatch.setattr(head, "BLOCK_ROWS", 40 if large else 150)
-    config = PretrainConfig(batch_size=2, augmentation=UNCHANGED, learner={"remat": large})
-    mesh = Mesh.claim("learner", RoleConfig(attention="fused" if large else "plain"))
-    accumulate = mesh.jit(functools.partial(loss.accumulate, MODEL, config))
+    config = PretrainConfig(batch_size=2, augmentation=UNAUGMENTED)
+    mesh = Mesh.create("learner", RoleConfig(attention="fused" if large else "plain"))
+    accumulate = mesh.jit(functools.partial(loss.accumulate, MODEL, config, large))
     zeros = jax.tree.map(np.zeros_like, HOST)
     found, metrics = accumulate(zeros, WEIGHTS, EXAMPLES)
 
     text, flow = 0, 0
     for b, (actions, noise, time) in enumerate(zip(*EXAMPLES[-3:], strict=True)):
         logprobs = plain.logprobs(network, *unpadded(b), TEXT[b, :1], TEXT[b, 1:])
-        text -= logprobs[torch.tensor(EXAMPLES.supervised[b])].mean() / 2
+        text -= logprobs[torch.tensor(EXAMPLES.loss_mask[b])].mean() / 2
         flow += (
             np.mean((plain_velocity(network, b, (1 - time) * actions + time * noise, time) - noise + actions) ** 2) / 2
         )
@@ -171,13 +171,13 @@ def test_pretraining_loss_and_knowledge_insulation(network, large, monkeypatch):
 
     # The expert sees the prompt, but not the target.
     assert accumulate(zeros, WEIGHTS, EXAMPLES._replace(text=TEXT[:, 1:]))[1]["flow_loss"] == metrics["flow_loss"]
-    other = EXAMPLES._replace(views=VIEWS._replace(prompt=VIEWS.prompt[::-1]))
+    other = EXAMPLES._replace(observations=BATCH._replace(prompt=BATCH.prompt[::-1]))
     assert accumulate(zeros, WEIGHTS, other)[1]["flow_loss"] != metrics["flow_loss"]
 
 
 def test_without_insulation_the_flow_loss_trains_the_trunk():
-    config = PretrainConfig(batch_size=2, augmentation=UNCHANGED, insulation=False, text_weight=0)
-    accumulate = jax.jit(functools.partial(loss.accumulate, MODEL, config, jax.tree.map(np.zeros_like, HOST)))
+    config = PretrainConfig(batch_size=2, augmentation=UNAUGMENTED, insulation=False, text_weight=0)
+    accumulate = jax.jit(functools.partial(loss.accumulate, MODEL, config, False, jax.tree.map(np.zeros_like, HOST)))
     name = "vision.projector.kernel"
     gradient = accumulate(WEIGHTS, EXAMPLES)[0][name]
     nudge = 0.01 * gradient / np.linalg.norm(gradient)

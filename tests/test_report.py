@@ -45,10 +45,10 @@ def visit():
 
 @pytest.fixture(scope="module")
 def marked_up(tmp_path_factory):
-    """A set with two held-out episodes, whose instruction is HTML."""
+    """A set with two held-out episodes, whose instruction is HTML. The smoke checkpoint has seen none of it."""
 
     def read(index):
-        episode = demonstrate(Tabletop("block-on-plate"), index)[0]
+        episode = demonstrate(Tabletop("block-on-plate"), 1000 + index)[0]
         return dataclasses.replace(episode, instructions=[MARKUP] * len(episode.instructions))
 
     return write_set(

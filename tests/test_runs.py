@@ -210,7 +210,8 @@ def test_a_stored_instruction_that_is_too_long_is_cut_and_named(sft, tmp_path, c
         entries.append(entry | writing.store(tmp_path, entry["episode"], table))
     writing.write_info(tmp_path, source.index.from_pylist(entries), **source.info.model_dump(exclude={"index_digest"}))
     data = Mixture(tmp_path)
-    assert 800 < len(manifest.find(sft).metadata.processor(data).observation(data.train[0]).prompt) <= 1024
+    processor = manifest.find(sft).metadata.processor(data)
+    assert 800 < len(processor.prompt(processor.observation(data.train[0]))) <= 1024
     assert "episode 1 of tabletop-robot" in caplog.text
 
 

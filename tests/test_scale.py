@@ -12,7 +12,6 @@ from pathlib import Path
 import jax
 import jsonschema
 import numpy as np
-import optax
 import plain
 import pytest
 import yaml
@@ -23,19 +22,18 @@ from egolap import plan
 from egolap.bench.workloads import SMALL
 from egolap.checkpoints import manifest, store
 from egolap.cluster.ray_backend import private_environment
-from egolap.config.jobs import GrpoConfig
-from egolap.config.jobs import PretrainConfig
+from egolap.config.jobs import GrpoConfig, PretrainConfig
 from egolap.config.loading import load
 from egolap.config.model import ModelConfig
 from egolap.data.dataset import Dataset
-from egolap.data.loader import ObservationBatch
+from egolap.data.observation import ObservationBatch
 from egolap.learner import gradients
-from egolap.learner.loss import Tokens
+from egolap.learner.loss import TokenBatch
 from egolap.model import tree, trunk, weights
 from egolap.pretrain import loss
 from egolap.pretrain.examples import Examples
 from egolap.runs.records import read_rollouts
-from egolap.training import mesh, optimizer
+from egolap.training import mesh, state
 
 OPS = TESTS.parent / "ops"
 V6E_GIB = 32e9 / 2**30
@@ -154,14 +152,18 @@ def abstract_steps(grpo, pretraining, model, devices, prompt=64, text=64):
         return {k: jax.ShapeDtypeStruct(t.shape, dtype, sharding=devices.sharding(t.shape)) for k, t in layout.items()}
 
     def step(config, accumulate, layout, *batch):
-        def update(state, *batch):
-            working = optimizer.cast(state.weights, config.precision)
-            total, _ = accumulate(jax.tree.map(jax.numpy.zeros_like, state.weights), working, *batch)
-            return optimizer.step(config.optimizer, state, total)[0]
+        group = state.ParameterGroup.adamw(layout, config.optimizer)
 
-        master, count = tensors(layout, "float32"), jax.ShapeDtypeStruct((), "int32", sharding=devices.replicated)
-        state = optimizer.State(master, optax.ScaleByAdamState(count, master, master))
-        return devices.jit(update, donate_argnums=0, out_shardings=devices.shardings(state)), state, *batch
+        def update(before, *batch):
+            working = state.cast(before.weights, config.precision)
+            total, _ = accumulate(jax.tree.map(jax.numpy.zeros_like, before.weights), working, *batch)
+            return state.update(group, before, total, before.updates)[0]
+
+        master, count = tensors(layout, "float32"), jax.ShapeDtypeStruct((), "int32")
+        before = state.GroupState(master, jax.eval_shape(group.optimizer.init, master), count)
+        shardings = devices.shardings(before)
+        before = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), before, shardings)
+        return devices.jit(update, donate_argnums=0, out_shardings=shardings), before, *batch
 
     group = (grpo.sampling.group_size, grpo.sampling.max_tokens)
     rows_, images, side = (
@@ -171,27 +173,30 @@ def abstract_steps(grpo, pretraining, model, devices, prompt=64, text=64):
     )
     packed = tree.pack([7], np.ones((1, *group), np.int32), np.ones((1, group[0]), np.int32), grpo.update.chunk_tokens)
     inputs = rows_(images, model.trunk.width, dtype=grpo.precision), rows_(prompt, dtype="int32")
-    one_pass = gradients.Pass(
+    microbatch = gradients.Microbatch(
         trunk.PrefixInputs(*inputs, rows_(images + prompt, dtype=bool)),
         jax.tree.map(lambda x: rows_(*x.shape[1:], dtype=x.dtype), packed),
-        Tokens(*[rows_(*group)] * 5),
+        TokenBatch(*[rows_(*group)] * 5),
     )
     rows_ = functools.partial(rows_of, pretraining.batch_size)
-    views = ObservationBatch(
+    observations = ObservationBatch(
         rows_(3, side, side, 3, dtype="uint8"),
         rows_(3, dtype=bool),
         rows_(prompt, dtype="int32"),
         rows_(prompt, dtype=bool),
     )
     examples = Examples(
-        views, rows_(3, dtype=bool), rows_(2, dtype="uint32"), *[rows_(text, dtype="int32")] * 2,
+        observations, rows_(3, dtype=bool), rows_(2, dtype="uint32"), *[rows_(text, dtype="int32")] * 2,
         rows_(text, dtype=bool), rows_(30, 14), rows_(30, 14), rows_(),
     )  # fmt: skip
-    fresh = jax.ShapeDtypeStruct((), bool, sharding=devices.replicated)
-    learn = functools.partial(gradients.accumulate, model.trunk, grpo)
+    on_policy = jax.ShapeDtypeStruct((), bool, sharding=devices.replicated)
+    learn = functools.partial(
+        gradients.accumulate, model.trunk, grpo.loss, grpo.sampling.temperature, grpo.learner.remat
+    )
+    imitate = functools.partial(loss.accumulate, model, pretraining, pretraining.learner.remat)
     return (
-        step(grpo, learn, weights.trained_by_grpo(model, 0), {}, one_pass, fresh),
-        step(pretraining, functools.partial(loss.accumulate, model, pretraining), weights.layout(model), examples),
+        step(grpo, learn, weights.trained_by_grpo(model, 0), {}, microbatch, on_policy),
+        step(pretraining, imitate, weights.layout(model), examples),
     )
 
 
@@ -215,7 +220,7 @@ def test_plan_agrees_with_the_compiler():
     grpo = GrpoConfig(precision="float32", sampling={"max_tokens": 48})
     pretraining, shape = PretrainConfig(precision="float32", batch_size=4), plan.SampleSize(3, 64, 64)
     planned = plan.plan_grpo(grpo, SMALL, shape), plan.plan_pretraining(pretraining, SMALL, shape)
-    steps = abstract_steps(grpo, pretraining, SMALL, mesh.Mesh.claim("learner", grpo.learner))
+    steps = abstract_steps(grpo, pretraining, SMALL, mesh.Mesh.create("learner", grpo.learner))
     for (step, *arguments), expected in zip(steps, planned, strict=True):
         compiled = step.lower(*arguments).compile()
         memory = compiled.memory_analysis()

@@ -10,26 +10,27 @@ import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import jax
 import msgpack
 import numpy as np
 import pytest
 from commands import egolap, finish, launch, wait_for
+from ours import encode
 from PIL import Image
 from websockets.exceptions import ConnectionClosedError, ConnectionClosedOK, InvalidStatus
 from websockets.sync.client import connect
 
 from egolap import control, files, wire
 from egolap.checkpoints import manifest, store
-from egolap.data import loader
 from egolap.data.dataset import Dataset
 from egolap.data.episode import CAMERAS
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
 from egolap.language import grammar
 from egolap.model import expert
-from egolap.policy import Policy, Request, encode
+from egolap.policy import Policy, Request
 from egolap.serving import server as serving
 from egolap.serving.clients import Clients
 
@@ -93,11 +94,10 @@ def test_the_policy_sees_what_training_saw_and_answers_in_physical_units(sft, po
         found.metadata.model,
         policy.robots["two-arm"].statistics.actions,
     )
-    views = loader.stack(
-        [found.metadata.processor(Mixture(sft / "data")).observation(dataset.train[20])], model.vision.image_size
-    )
+    processor = found.metadata.processor(Mixture(sft / "data"))
+    batch = processor.batch([processor.observation(dataset.train[20])])
     noise = np.random.default_rng(3).standard_normal((1, 30, 14), np.float32)
-    prefix = jax.jit(functools.partial(encode, model))(tensors, views)
+    prefix = jax.jit(functools.partial(encode, model))(tensors, batch)
     normalised = jax.jit(functools.partial(expert.integrate, model))(tensors, prefix, noise)[0]
     low, high = np.array(limits.low), np.array(limits.high)
     expected = low + (np.asarray(normalised) + 1) / 2 * (high - low)
@@ -145,7 +145,7 @@ def test_the_server_answers_as_the_policy_does_and_survives_bad_clients(address,
         reply = ask(good, message(seen))
         np.testing.assert_array_equal(reply["actions"], policy.answer([seen])[0].actions)
         assert reply["reasoning"] is None and reply["policy_timing"]["infer_ms"] > 0
-        without = seen._replace(images={"base": seen.images["base"], "right_wrist": seen.images["right_wrist"]})
+        without = replace(seen, images={"base": seen.images["base"], "right_wrist": seen.images["right_wrist"]})
         reply = ask(good, message(seen, left_wrist_0_rgb=np.zeros((224, 224, 3), np.uint8)))
         np.testing.assert_array_equal(reply["actions"], policy.answer([without])[0].actions)
         reply = ask(good, message(seen) | {"text": "reasoning"})
@@ -154,8 +154,8 @@ def test_the_server_answers_as_the_policy_does_and_survives_bad_clients(address,
     assert "set EGOLAP_TOKEN" in egolap("serve", sft, "--host", "0.0.0.0", status=2).stderr
 
 
-def recarded(source, folder, robot=None, **changes):
-    """A copy of a checkpoint with another card."""
+def with_metadata(source, folder, robot=None, **changes):
+    """A copy of a checkpoint with other metadata."""
     found = manifest.find(source)
     robots = {name: each.model_copy(update=robot) for name, each in found.metadata.embodiments.items()}
     metadata = found.metadata.model_copy(update={"embodiments": robots} | changes)
@@ -197,22 +197,22 @@ def test_a_policy_takes_pictures_in_their_usual_forms(policy, seen):
 )
 def test_bad_input_to_a_policy_gets_one_clear_line(policy, seen, change, reason):
     with pytest.raises(UserError, match=reason):
-        policy.answer([seen, seen._replace(**change)])
+        policy.answer([seen, replace(seen, **change)])
 
 
 @pytest.mark.parametrize(("trained", "asked"), [("base", "tool"), ("tool", "base"), ("head", "tool")])
 def test_a_chunk_is_in_the_frame_that_its_answer_names(sft, seen, tmp_path, trained, asked):
-    policy = Policy(recarded(sft, tmp_path / "model", {"frame": trained}))
+    policy = Policy(with_metadata(sft, tmp_path / "model", {"frame": trained}))
     state = seen.state.copy()
     state[3:9] = [0, 1, 0, -1, 0, 0]  # the left tool points left
-    own, other = (policy.answer([seen._replace(state=state, frame=frame)])[0] for frame in (None, asked))
+    own, other = (policy.answer([replace(seen, state=state, frame=frame)])[0] for frame in (None, asked))
     assert (own.frame, other.frame) == (trained, asked)
     tool, fixed = (own, other) if trained == "tool" else (other, own)
     np.testing.assert_allclose(fixed.actions[:, :3], tool.actions[:, [1, 0, 2]] * [-1, 1, 1], atol=1e-12)
     reached = [control.targets(state, each.actions, each.frame, 10) for each in (own, other)]
     np.testing.assert_allclose(*reached, atol=1e-6)
     with pytest.raises(UserError, match=f"text is in the {trained} frame only"):
-        policy.answer([seen._replace(frame=asked)], "action")
+        policy.answer([replace(seen, frame=asked)], "action")
 
 
 def test_a_top_speed_is_kept_and_the_answer_says_so(sft, policy, seen):
@@ -227,7 +227,7 @@ def test_a_top_speed_is_kept_and_the_answer_says_so(sft, policy, seen):
 
 
 def test_an_expert_that_was_never_trained_gives_no_actions(sft, policy, seen, tmp_path):
-    untrained = recarded(sft, tmp_path / "model", expert_trained=False)
+    untrained = with_metadata(sft, tmp_path / "model", expert_trained=False)
     with pytest.raises(UserError, match="no action expert that was trained"):
         Policy(untrained)
     (answer,) = Policy(untrained, text_only=True).answer([seen], "action")
@@ -237,8 +237,8 @@ def test_an_expert_that_was_never_trained_gives_no_actions(sft, policy, seen, tm
 def test_a_compilation_holds_up_no_other_request_and_prompts_have_three_lengths(policy, seen, monkeypatch):
     began, may_end, lengths = threading.Event(), threading.Event(), []
 
-    def stuck(weights, views):
-        lengths.append(views.prompt.shape[1])
+    def stuck(batch):
+        lengths.append(batch.prompt.shape[1])
         if lengths[-1] > lengths[0]:
             began.set()
             may_end.wait(60)
@@ -246,7 +246,7 @@ def test_a_compilation_holds_up_no_other_request_and_prompts_have_three_lengths(
 
     def request(words):
         with pytest.raises(InterruptedError):
-            policy.answer([seen._replace(instruction="q " * words)])
+            policy.answer([replace(seen, instruction="q " * words)])
 
     monkeypatch.setattr(policy, "_encode", stuck)
     request(1)

@@ -13,11 +13,11 @@ from scipy.spatial.transform import Rotation
 
 from egolap import control, files
 from egolap.checkpoints import manifest
-from egolap.config.model import Conventions, ExpertConfig
+from egolap.config.model import Conventions, ExpertConfig, ModelConfig
 from egolap.data import contract, windows
 from egolap.data.episode import Episode
-from egolap.data.loader import Processor
 from egolap.data.mixture import Mixture
+from egolap.data.processor import Processor
 from egolap.errors import UserError
 from egolap.evaluation import success
 from egolap.language import grammar
@@ -65,9 +65,8 @@ def test_demonstrations_replayed_through_the_real_path_succeed(tmp_path, episode
     here("data", "simulate", "--out", tmp_path / "set", "--episodes", 14 * episodes)
     data, wins = Mixture(tmp_path / "set"), {task: [] for task in TASKS}
     (robot,) = (robots := contract.robots_for_datasets(contract.adapt({}, data), data)).values()
-    processor = Processor(
-        Tokenizer(fit_tokenizer([], Conventions(), 768), Conventions()), ExpertConfig(steps=10), robots
-    )
+    tokenizer = Tokenizer(fit_tokenizer([], Conventions(), 768), Conventions())
+    processor = Processor(tokenizer, ModelConfig(expert=ExpertConfig(steps=10)), robots)
     for episode in data.train.splits[0].episodes():
         env = Tabletop(task := list(TASKS)[episode[0].episode % 14])
         seen, env.looking, won = demonstrations.begin(env, episode[0].episode), False, False

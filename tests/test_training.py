@@ -15,13 +15,12 @@ from recording import write_recording
 from egolap import wire
 from egolap.actors.sampler import Sampler
 from egolap.checkpoints import manifest, store
-from egolap.config.jobs import PretrainConfig
 from egolap.config.grpo import RewardConfig
+from egolap.config.jobs import PretrainConfig
 from egolap.data.mixture import Mixture
 from egolap.errors import JobError, UserError
-from egolap.pretrain.examples import make_examples, measure
+from egolap.pretrain.examples import ExampleMaker
 from egolap.rewards.lines import Line, score_lines
-from egolap.rollouts import WeightUpdate
 from egolap.runs.records import read_rollouts
 from egolap.targets.target import make_target
 from egolap.training import sync
@@ -43,13 +42,12 @@ def test_dropouts_have_the_papers_rates(sft):
     dataset, count = Mixture(sft / "data"), 2000
     config, metadata = PretrainConfig(), manifest.find(sft).metadata
     target = make_target(config.target, processor := metadata.processor(dataset), "")
-    sizes = measure(config, processor, target, dataset, image_size=8)
     generators = [np.random.default_rng(index) for index in range(count)]
-    batch = make_examples(config, processor, target, sizes, [dataset.train[0]] * count, generators)
-    reasons, supervised = batch.text[:, 0] == processor.tokenizer.marker("reasoning")[0], batch.supervised[:, 0]
+    batch = ExampleMaker(config, processor, target, dataset).make([dataset.train[0]] * count, generators)
+    reasons, supervised = batch.text[:, 0] == processor.tokenizer.marker("reasoning")[0], batch.loss_mask[:, 0]
     np.testing.assert_allclose([reasons.mean(), (reasons & supervised).mean()], [0.5, 0.25], atol=0.03)
     np.testing.assert_allclose(batch.blank.mean(0), [0, 0.1, 0.1], atol=0.02)
-    np.testing.assert_allclose((~batch.views.cameras).mean(0), [0, 0.08, 0.08], atol=0.015)
+    np.testing.assert_allclose((~batch.observations.camera_mask).mean(0), [0, 0.08, 0.08], atol=0.015)
     assert batch.time.mean() == pytest.approx(0.6, abs=0.025)
 
 
@@ -175,7 +173,7 @@ def test_weight_deltas_are_lossless_for_any_bits(seed, dtype, changed):
     new = np.where(rng.random(old.shape) < changed, other, old)
     update = sync.encode(sync.Version(1, {"w": new}), sync.Version(0, {"w": old}))
     assert update.tensors["w"].nbytes <= new.nbytes * (0.3 if changed < 0.02 else 1)
-    received = sync.decode(wire.unpack(WeightUpdate, wire.pack(update)), sync.Version(0, {"w": old}))
+    received = sync.decode(wire.unpack(sync.WeightUpdate, wire.pack(update)), sync.Version(0, {"w": old}))
     assert received.tensors["w"].tobytes() == new.tobytes()
 
 
@@ -190,12 +188,12 @@ def test_reuse_changes_no_bit_and_nothing_compiles_after_the_first_step(sft, tmp
     """The set has under 160 windows, so the second step's are all repeats."""
     job = ["grpo", "smoke", "--init", sft, "--data", sft / "data", "fleet.actors=0", "observations=160", "steps=3"]
     job += ["sampling.batch=40", "update.batch=40", "sampling.group_size=2"]
-    kept, compiled, parts = [], [], Sampler._parts
+    kept, compiled, rollout = [], [], Sampler.rollout
 
     def count(event, *_, **__):
         compiled.extend([len(rows(tmp_path / "kept"))] * (event == "/jax/core/compile/jaxpr_to_mlir_module_duration"))
 
-    monkeypatch.setattr(Sampler, "_parts", lambda self, work: kept.append(len(self._kept)) or parts(self, work))
+    monkeypatch.setattr(Sampler, "rollout", lambda self, ask: kept.append(len(self._cache)) or rollout(self, ask))
     jax.monitoring.register_event_duration_secs_listener(count)
     here(*job, "--out", tmp_path / "kept")
     jax.monitoring.unregister_event_duration_listener(count)

@@ -12,7 +12,6 @@ from commands import here, outcome, rows
 
 from egolap.actors.sampler import Sampler
 from egolap.checkpoints import manifest, store
-from egolap.data import loader
 from egolap.data.mixture import Mixture
 from egolap.errors import JobError
 from egolap.runs.records import read_rollouts
@@ -38,8 +37,8 @@ def completions_by_step(sft, run):
     marker, steps = processor.tokenizer.marker("action"), collections.defaultdict(list)
     for row in read_rollouts(run).to_pylist():
         seen = processor.observation(windows[row["episode"], row["frame"]])
-        pixels = loader.stack([seen], metadata.model.vision.image_size).pixels[0]
-        steps[row["step"]].append(((pixels, seen.prompt, marker, row["tokens"]), row["advantage"]))
+        arguments = processor.pixels(seen), processor.prompt(seen), marker, row["tokens"]
+        steps[row["step"]].append((arguments, row["advantage"]))
     return steps
 
 
@@ -102,14 +101,14 @@ def test_warm_up_counts_the_unit_that_is_asked_for(grpo, tmp_path, unit, rates):
 
 @pytest.mark.parametrize("staleness", [1, *(pytest.param(each, marks=pytest.mark.slow) for each in (0, 3))])
 def test_a_sampler_that_goes_wrong_at_step_3_stops_the_run_there(grpo, tmp_path, monkeypatch, staleness):
-    sample = Sampler.sample
+    rollout = Sampler.rollout
 
-    def wrong_from_step_3(self, work):
-        error = np.float32(work.step >= 3)
-        groups = sample(self, work)
+    def wrong_from_step_3(self, request):
+        error = np.float32(request.step >= 3)
+        groups = rollout(self, request)
         return [dataclasses.replace(each, sampler_logprobs=each.sampler_logprobs - error) for each in groups]
 
-    monkeypatch.setattr(Sampler, "sample", wrong_from_step_3)
+    monkeypatch.setattr(Sampler, "rollout", wrong_from_step_3)
     with pytest.raises(JobError, match=r"step 3: .* log-probs differ by 1 at equal weights.* not applied"):
         here(*grpo, "--out", tmp_path, "fleet.actors=0", f"fleet.staleness={staleness}")
     assert [row["step"] for row in rows(tmp_path)] == [1, 2]

@@ -9,7 +9,6 @@ from commands import egolap
 from flax import nnx
 
 from egolap.checkpoints import manifest, store
-from egolap.data import loader
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
 from egolap.language.tokens import REPEAT_LAST_PROMPT_TOKEN
@@ -29,7 +28,7 @@ def examples(sft):
     metadata, data = manifest.find(sft).metadata, Mixture(sft / "data")
     processor = metadata.processor(data)
     samples = [data.train[position] for position in data.train.evenly_spaced(4)]
-    batch = loader.stack([processor.observation(sample) for sample in samples], metadata.model.vision.image_size)
+    batch = processor.batch([processor.observation(sample) for sample in samples])
     return batch, np.stack([processor.actions(sample) for sample in samples]).astype(np.float32)
 
 
