@@ -1,5 +1,6 @@
 """`run.json`: a run's record of its settings, its first weights and its data."""
 
+import contextlib
 import json
 import uuid
 from typing import Any
@@ -53,10 +54,12 @@ class RunInfo(Settings):
 
     @property
     def settings(self) -> JobConfig:
-        """The config. Of an algorithm from outside the package, only what all RL runs share."""
+        """The config. Of an algorithm from outside the package, only what it shares with GRPO, or with all RL runs."""
         for schema in (PretrainConfig, GrpoConfig):
             if self.command == schema.COMMAND:
                 return schema.model_validate(self.config)
+        with contextlib.suppress(KeyError, pydantic.ValidationError):  # unless it lacks or redefines one of GRPO's keys
+            return GrpoConfig.model_validate({key: self.config[key] for key in GrpoConfig.model_fields})
         return RlConfig.model_validate({key: self.config[key] for key in self.config.keys() & RlConfig.model_fields})
 
     @property
