@@ -1,11 +1,13 @@
 """What a policy is asked, checked as a recording's frames are. `data.contract` checks that it fits a robot."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import simplejpeg
 from jaxtyping import UInt8
 from PIL import Image
 
@@ -15,7 +17,7 @@ from egolap.data.observation import Observation
 from egolap.errors import UserError
 from egolap.language.prompt import FRAME_NAMES, Frame
 
-Images = Mapping[Camera, Any]  # arrays of shape (height, width, 3), PIL images, or None
+Images = Mapping[Camera, Any]  # arrays of shape (height, width, 3), PIL images, JPEG bytes, or None
 MAX_INSTRUCTION = 10_000  # characters
 MAX_SIDE = 8192  # pixels
 
@@ -60,6 +62,8 @@ def _cameras(images: Images) -> dict[Camera, UInt8[np.ndarray, "height width 3"]
 
 
 def _pixels(camera: Camera, image: Any) -> UInt8[np.ndarray, "height width 3"]:
+    if isinstance(image, bytes):  # as a dataset's samples hold it
+        image = _decoded(camera, image)
     if isinstance(image, Image.Image):
         image = image.convert("RGB")
     pixels = np.asarray(image) if hasattr(image, "__array__") or isinstance(image, Image.Image) else np.empty(0)
@@ -70,3 +74,10 @@ def _pixels(camera: Camera, image: Any) -> UInt8[np.ndarray, "height width 3"]:
     if pixels.dtype.kind != "f" or not ((pixels >= 0) & (pixels <= 1)).all():
         raise UserError(f"the {camera} image must hold uint8, or floats from 0 to 1")
     return (255 * pixels).astype(np.uint8)
+
+
+def _decoded(camera: Camera, jpeg: bytes) -> UInt8[np.ndarray, "height width 3"]:
+    with contextlib.suppress(ValueError):
+        if max(simplejpeg.decode_jpeg_header(jpeg)[:2]) <= MAX_SIDE:
+            return simplejpeg.decode_jpeg(jpeg)
+    raise UserError(f"the {camera} image's bytes must be a JPEG file, within {MAX_SIDE} pixels a side")

@@ -16,6 +16,7 @@ import jax
 import msgpack
 import numpy as np
 import pytest
+import simplejpeg
 from commands import egolap, finish, launch, wait_for
 from ours import encode
 from PIL import Image
@@ -129,6 +130,7 @@ def test_the_server_answers_as_the_policy_does_and_survives_bad_clients(address,
             (message(seen, state=np.full(20, np.nan)), "finite numbers"),
             (message(seen, base_0_rgb=np.ones((3, 48, 48), np.uint8)), "(height, width, 3)"),
             (message(seen, base_0_rgb=np.full((48, 48, 3), 200.0)), "from 0 to 1"),
+            (message(seen, base_0_rgb=Dataset(sft / "data").train[0].images[0]), "must be an array"),
             (message(seen) | {"prompt": "é" * 5000}, "over 1024 tokens"),
             (message(seen) | {"embodiment": "crane"}, "choose from two-arm"),
             (message(seen, state=seen.state * np.tile([1000] * 3 + [1] * 7, 2)), "give metres"),
@@ -183,6 +185,8 @@ def test_a_policy_takes_pictures_in_their_usual_forms(policy, seen):
         ({"images": None}, "must map cameras"),
         ({"images": {"base": None}}, "at least one of"),
         ({"images": {"wrist": np.full((8, 8, 3), 99, np.uint8)}}, "nothing but, the robot's"),
+        ({"images": {"base": b"photo"}}, "must be a JPEG file"),
+        ({"images": {"base": simplejpeg.encode_jpeg(np.full((1, 8193, 3), 99, np.uint8))}}, "within 8192"),
         ({"images": {"base": "photo.png"}}, "base image must be an array"),
         ({"images": {"base": np.full((8, 8), 99, np.uint8)}}, "base image must be an array"),
         ({"images": {"base": np.full((8, 8, 3), 999, np.uint16)}}, "must hold uint8"),

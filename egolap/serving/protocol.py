@@ -91,6 +91,8 @@ def _images(values: dict[str, Any]) -> dict[Camera, Any]:
         if key in IMAGE_KEYS and value is not None:
             if IMAGE_KEYS[key] in images:
                 raise UserError(f"{key} is a second image for the {IMAGE_KEYS[key]} camera; send one")
+            if isinstance(value, bytes):  # a small JPEG can decode to far more than a message may hold
+                raise UserError(f"{key} must be an array of shape (height, width, 3)")
             images[IMAGE_KEYS[key]] = value
         elif isinstance(value, np.ndarray) and value.ndim == 3 and 3 in value.shape and value.size > ROTATION_VALUES:
             raise UserError(f"{key:.80} is no camera; use base_0_rgb, left_wrist_0_rgb or right_wrist_0_rgb")
