@@ -6,14 +6,19 @@ Each name here is imported when it is first used, so that `import egolap` is ins
 import pkgutil
 from typing import Any
 
-# `pretrain` and `report` are packages, so those two commands have longer names here.
+# A command that shares its name with a module, such as `pretrain` or `plan`, has a longer name here.
 _DEFINITIONS = {
+    "AnnotatorConfig": "annotation.annotator:AnnotatorConfig",
+    "FastConfig": "config.codecs:FastConfig",
+    "GridConfig": "config.grid:GridConfig",
     "GrpoConfig": "config.jobs:GrpoConfig",
     "JobError": "errors:JobError",
+    "OatConfig": "config.codecs:OatConfig",
     "Observation": "data.observation:Observation",
     "Policy": "policy:Policy",
     "PretrainConfig": "config.jobs:PretrainConfig",
     "Request": "policy:Request",
+    "SampleSize": "plan:SampleSize",
     "SimConfig": "config.closed_loop:SimConfig",
     "UserError": "errors:UserError",
     "VLA": "vla:VLA",
@@ -25,13 +30,21 @@ _DEFINITIONS = {
     "grid": "experiments.grid:grid",
     "grpo": "orchestrator.grpo:grpo",
     "import_checkpoint": "conversion.convert:import_checkpoint",
+    "inspect": "report.inspection:inspect",
     "load_config": "config.loading:load",
     "load_dataset": "data.mixture:load_dataset",
+    "load_spec": "data.spec:load_spec",
+    "make_codec": "targets.codecs:make",
+    "measure_codec": "targets.codecs:measure",
+    "plan_grpo": "plan:plan_grpo",
+    "plan_pretraining": "plan:plan_pretraining",
     "prepare": "data.prepare:prepare",
     "read_rollouts": "runs.records:read_rollouts",
     "retrieve": "evaluation.retrieval:retrieve",
+    "run_benchmark": "bench:run",
     "run_demo": "experiments.demo:run_demo",
     "run_pretraining": "orchestrator.pretraining:pretrain",
+    "score_lines": "rewards.lines:score_lines",
     "serve": "serving.server:serve",
     "simulate": "sim.demonstrations:simulate",
     "status": "runs.status:status",
