@@ -14,9 +14,9 @@ from typer.testing import CliRunner
 TESTS = Path(__file__).parent
 
 
-def launch(*arguments, prefix=(), env=None, **options):
-    env = os.environ | {"PYTHONPATH": str(TESTS)} | (env or {})
-    command = [*map(str, prefix), sys.executable, "-m", "egolap", *map(str, arguments)]
+def launch(*arguments, prefix=(), env=None, program=("-m", "egolap"), **options):
+    env = os.environ | {"PYTHONPATH": f"{TESTS}{os.pathsep}{TESTS.parent}"} | (env or {})
+    command = [*map(str, prefix), sys.executable, *map(str, program), *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=env, **options)
 
 

@@ -102,6 +102,37 @@ def test_a_broken_connection_is_not_called_a_failed_write(grpo, tmp_path, monkey
         here(*grpo, "--out", tmp_path, "fleet.actors=0")
 
 
+class Replaceable(Backend):
+    """Threads that stand in for processes, so that a lost one is replaced."""
+
+    remote = True
+
+
+class Squarer:
+    def __init__(self, calls, last_done):
+        self.calls, self.last_done = calls, last_done
+
+    def square(self, number):
+        self.calls.append(number)
+        if number == 0:
+            assert self.last_done.wait(30)  # so the first item ends after later ones
+        if number == 2 and self.calls.count(2) == 1:
+            raise jax.errors.JaxRuntimeError("UNAVAILABLE: the device has halted")
+        if number == 4:
+            self.last_done.set()
+        return number**2
+
+
+def test_a_fleets_map_keeps_the_order_and_redoes_a_lost_item(tmp_path):
+    backend, calls = Replaceable(), []
+    backend.logs = files.path(tmp_path)
+    spec = FleetSpec(name="worker", role=Role(Squarer, (calls, threading.Event())), size=2, deadline_seconds=60)
+    with Fleet(backend, ClusterConfig(), spec) as fleet:
+        assert list(fleet.map(Squarer.square, range(5))) == [0, 1, 4, 9, 16]
+        assert sorted(each["restarts"] for each in fleet.processes()) == [0, 1]
+    assert sorted(calls) == [0, 1, 2, 2, 3, 4]
+
+
 class Mirror:
     """An actor that answers with the weights that it holds."""
 

@@ -3,6 +3,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import plain
 import pytest
 import torch
@@ -140,6 +141,36 @@ def test_muon_evens_the_singular_values_of_a_kernels_step_and_leaves_the_rest_to
     values = left.T @ moved["a.kernel"] @ right.T / (0.2 * 32**0.5)
     np.testing.assert_allclose(values, np.diag(np.diag(values)), atol=1e-3)
     np.testing.assert_allclose(np.diag(values), 1, atol=0.33)  # five iterations get no closer
+
+
+def test_parameter_groups_update_independently_and_restore_exactly():
+    shape, mesh = weights.Tensor((3,)), Mesh.create("learner", RoleConfig())
+    config = OptimizerConfig(learning_rate=0.1, warmup_steps=0, weight_decay=0)
+    groups = {
+        "actor": ParameterGroup.adamw({"a": shape}, config),
+        "critic": ParameterGroup(layout={"c": shape}, optimizer=optax.trace(0.5), learning_rate=lambda n: 1 / (n + 1)),
+    }
+    state = TrainState(groups, {"a": jnp.zeros(3), "c": jnp.zeros(3)}, {}, mesh)
+    gradient, broken = np.float32([0.1, -0.2, 0.3]), np.float32([0, np.nan, 0])
+
+    # For a constant gradient Adam moves by the rate. The critic's large gradient is not clipped, nor clips the actor's.
+    metrics = state.apply({"a": gradient, "c": 100 * gradient}, 1)
+    assert not metrics["skipped"] and metrics["critic_gradient_norm"] == pytest.approx(100 * metrics["gradient_norm"])
+    assert state.apply({"a": gradient, "c": broken}, 2)["skipped"]
+    np.testing.assert_allclose(state.weights["a"], -0.2 * np.sign(gradient), rtol=1e-4)
+    np.testing.assert_allclose(state.weights["c"], -100 * gradient, rtol=1e-6)
+    assert state.apply({"a": broken, "c": 100 * gradient}, 3)["skipped"]
+    state.apply({"c": 100 * gradient}, 4)
+    np.testing.assert_allclose(state.weights["a"], -0.2 * np.sign(gradient), rtol=1e-4)
+    np.testing.assert_allclose(state.weights["c"], -100 * gradient * (1 + 1.5 / 2 + 1.75 / 3), rtol=1e-6)
+
+    def contents(state):
+        return jax.tree.map(np.array, (state.weights, state.optimizer_arrays()))
+
+    restored = TrainState(groups, *jax.device_put(contents(state)), mesh)
+    for each in (state, restored):
+        each.apply({"a": gradient[::-1], "c": -gradient}, 5)
+    np.testing.assert_equal(contents(restored), contents(state))
 
 
 def test_average_holds_nothing_of_the_initial_weights():
