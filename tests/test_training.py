@@ -77,7 +77,7 @@ def test_every_rollout_is_recorded_with_the_reward_of_its_text(unbroken):
 
 
 def test_grpo_raises_the_held_out_reward(sft, grpo, tmp_path):
-    settings = ["steps=60", "fleet.actors=0", "optimizer.learning_rate=1e-3", "checkpoint.every=60"]
+    settings = ["steps=120", "fleet.actors=0", "optimizer.learning_rate=1e-3", "checkpoint.every=120"]
     here(*grpo, "--out", tmp_path, *settings)
     before, after = here("eval", sft), here("eval", tmp_path)
     assert after["sampled_cost"] < 0.5 * before["sampled_cost"]
