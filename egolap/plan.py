@@ -55,7 +55,7 @@ def _kv_width(model: ModelConfig) -> int:
 
 
 def _prefix_tokens(model: ModelConfig, shape: SampleSize) -> int:
-    return shape.cameras * model.vision.patches + shape.prompt_tokens
+    return model.vision.tokens(shape.cameras) + shape.prompt_tokens
 
 
 def pretrain_flops(model: ModelConfig, shape: SampleSize) -> float:

@@ -1,4 +1,4 @@
-"""Driving a robot from a checkpoint: one prefix pass and ten Euler steps. Text is decoded only if asked for."""
+"""Driving a robot from a checkpoint: one prefix pass and a few Euler steps. Text is decoded only if asked for."""
 
 import dataclasses
 import functools
@@ -50,8 +50,9 @@ class Processed(NamedTuple):
 class Policy:
     """A checkpoint that answers requests, from any number of threads.
 
-    Prompts are padded to one of three lengths, the first of which has room for `instruction_tokens`. `top_speed` is in
-    m/s, and `top_turn_rate` in degrees a second. With `text_only`, the expert is not run, and chunks have no rows.
+    Prompts are padded to one of three lengths, the first of which fits `instruction_tokens`. `top_speed` is in m/s,
+    and `top_turn_rate` in degrees a second. `noise` replaces the checkpoint's `model.expert.noise`. With `text_only`,
+    the expert is not run, and chunks have no rows.
     """
 
     def __init__(
@@ -61,7 +62,7 @@ class Policy:
         seed: int = 0,
         embodiment: str | None = None,
         instruction_tokens: int = 48,
-        noise: float = 1.0,
+        noise: float | None = None,
         top_speed: float | None = None,
         top_turn_rate: float | None = None,
         text_only: bool = False,
@@ -76,7 +77,8 @@ class Policy:
         self.robots = contract.named(self.metadata.embodiments, embodiment)
         self._processor = self.metadata.processor()
         self._limits = _limits(self.robots, top_speed, top_turn_rate)
-        self._rng, self._noise, self._text_only = np.random.default_rng(seed), noise, text_only
+        self._rng, self._text_only = np.random.default_rng(seed), text_only
+        self._noise = self.metadata.model.expert.noise if noise is None else noise
         self._cameras = max(len(robot.cameras) for robot in self.robots.values())
         usual = max(map(self._longest_bare_prompt, self.robots)) + instruction_tokens
         self._prompt_lengths = usual, max(usual, LONG_PROMPT_TOKENS), max(usual, MAX_PROMPT_TOKENS)
@@ -127,7 +129,8 @@ class Policy:
 
     def compile(self) -> None:
         """Compiles for the usual prompt length now, so that no such request has to wait for it."""
-        black = Observation("", {"base": np.zeros((1, 1, 3), np.uint8)}, np.zeros(0))
+        name, robot = next(iter(self.robots.items()))
+        black = Observation("", {"base": np.zeros((1, 1, 3), np.uint8)}, robot.statistics.state.middle, name)
         batch = self._batch([black], [self._processor.tokenizer.prompt("")])
         for mode in (None, *self.modes):
             self._run(batch, np.zeros((1, *self.metadata.model.expert.chunk), np.float32), mode)
@@ -168,7 +171,7 @@ class Policy:
     def _finish(self, processed: Processed, normalised: np.ndarray, text: Text) -> Answer:
         """Puts a chunk into physical units and the frame that was asked for, within the limits."""
         robot, request = processed.robot, processed.request
-        chunk, limited = robot.denormalise(normalised), False
+        chunk, limited = self._processor.physical_chunk(robot, normalised), False
         if not robot.native or self._text_only:
             return Answer(chunk, self.frame_of(robot), *text)
         frame = request.frame or robot.frame
@@ -195,7 +198,7 @@ class Policy:
 
 
 def _load(checkpoint: files.PathLike, precision: str) -> tuple[Checkpoint, VLA]:
-    found = manifest.find(checkpoint, best=True)
+    found = manifest.find(checkpoint)
     return found, VLA.from_checkpoint(found, precision)
 
 

@@ -13,6 +13,7 @@ class Stream(enum.IntEnum):
     PRETRAINING = 3
     VALIDATION = 4
     MINIBATCHES = 5
+    SERVED_CHUNKS = 6
 
 
 def generator(seed: int, stream: Stream, step: int, index: int) -> np.random.Generator:

@@ -20,7 +20,7 @@ class Group:
     """What the learner needs of one observation and its completions, apart from their advantages."""
 
     completions: Completions
-    features: Shaped[np.ndarray, "I D"]  # from the frozen vision encoder, so the learner never sees pixels
+    features: Shaped[np.ndarray, "I D"]  # from the actor's vision encoder, so the RL loss needs no pixels
     prompt: list[int]
     sampler_logprobs: Float[np.ndarray, "G T"]
     reference_logprobs: Float[np.ndarray, "G T"]
@@ -57,3 +57,12 @@ class GroupBatch:
 
     groups: list[Group]
     advantages: Float[np.ndarray, "B G"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalResult:
+    """What a model makes of one held-out observation."""
+
+    completions: Completions | None  # the greedy one first; None for a model without language actions
+    chunk: Float[np.ndarray, "steps size"] | None  # normalised, as it would be served; None without a trained expert
+    flow_loss: float

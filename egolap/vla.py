@@ -87,7 +87,7 @@ class VLA(nnx.Module):
             raise UserError(f"precision is {precision!r}; give one of {', '.join(PRECISIONS)}")
 
         def load() -> tuple[ModelMetadata, dict[str, Any]]:
-            found = checkpoint if isinstance(checkpoint, Checkpoint) else manifest.find(checkpoint, best=True)
+            found = checkpoint if isinstance(checkpoint, Checkpoint) else manifest.find(checkpoint)
             return found.metadata, store.load(found.folder / manifest.WEIGHTS, dtype=precision)
 
         metadata, weights = manifest.despite_pruning(load)

@@ -1,6 +1,7 @@
 """An actor's copy of the model: the starting and the latest weights, and the passes that need no gradient."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -78,9 +79,10 @@ class Replica:
         batch = self.processor.batch(observations, prompt_length=self.settings.prompt_length, prompts=prompts)
         return split_rows(self.fill(batch), self.mesh.size)
 
-    def observe(self, batch: ObservationBatch) -> trunk.PrefixInputs:
-        """Run the vision encoder on one of `device_batches`."""
-        return self._observe(self.current("vision"), *self.mesh.shard_batch(batch))
+    def observe(self, batch: ObservationBatch, reference: bool = False) -> trunk.PrefixInputs:
+        """Run the latest vision encoder, or the `reference`'s, on one of `device_batches`."""
+        weights = self.reference("vision") if reference else self.current("vision")
+        return self._observe(weights, *self.mesh.shard_batch(batch))
 
     def decode(self, prefix: trunk.Prefix, uniforms: Float[np.ndarray, "B G T"]) -> decoding.Decoded:
         """Draw completions from the latest weights, with one uniform number for each token."""
@@ -96,7 +98,7 @@ class Replica:
 def split_rows(rows: Rows, size: int) -> list[Rows]:
     """Split a batch into consecutive batches of `size`."""
     starts = range(0, len(rows[0]), size)
-    return [type(rows)(*(array[first : first + size] for array in rows)) for first in starts]
+    return [jax.tree.map(operator.itemgetter(slice(first, first + size)), rows) for first in starts]
 
 
 def completions_of(decoded: decoding.Decoded, row: int) -> Completions:

@@ -9,7 +9,6 @@ from egolap.config.grpo import SamplingConfig, UpdateConfig
 from egolap.config.hardware import RoleConfig
 from egolap.data.embodiments import Embodiment
 from egolap.data.observation import Observation
-from egolap.rollouts import Completions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,9 +49,3 @@ class EvalRequest:
     observations: list[Observation]
     actions: Float[np.ndarray, "B steps size"]  # normalised, for the flow loss
     samples: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvalResult:
-    completions: Completions | None  # None for a model without language actions
-    flow_loss: float

@@ -12,16 +12,16 @@ from jaxtyping import Float, Shaped
 from egolap import rng, wire
 from egolap.actors.evaluator import Evaluator
 from egolap.actors.replica import Replica, completions_of, split_rows
-from egolap.actors.requests import EvalRequest, EvalResult, RolloutRequest, SamplerSettings
+from egolap.actors.requests import EvalRequest, RolloutRequest, SamplerSettings
 from egolap.data import padding
 from egolap.data.observation import ObservationBatch
 from egolap.model import decoding, tree, trunk
-from egolap.rollouts import Group
+from egolap.rollouts import EvalResult, Group
 from egolap.training.sync import WeightUpdate
 
 
 class FrozenPass(NamedTuple):
-    """What does not change as the policy trains: observations' image features, and the reference's prefix."""
+    """What does not change as the policy trains: the reference's image features and prefix."""
 
     inputs: trunk.PrefixInputs
     reference_prefix: trunk.Prefix
@@ -51,7 +51,10 @@ class Sampler:
         prompts = [replica.processor.prompt(observation) for observation in request.observations]
         batches = replica.device_batches(request.observations, prompts)
         frozen = [self._frozen_pass(batch, request.cacheable) for batch in batches]
-        inputs = replica.concatenate([each.inputs for each in frozen])
+        if replica.trained("vision"):
+            inputs = replica.concatenate([replica.observe(batch) for batch in batches])
+        else:
+            inputs = replica.concatenate([each.inputs for each in frozen])
         features = self._features(request, inputs)
 
         decoded = self._decode(request, inputs, features, prompts)
@@ -92,10 +95,10 @@ class Sampler:
 
     def _frozen_pass(self, batch: ObservationBatch, cacheable: bool) -> FrozenPass:
         """Compute what does not depend on the policy, or find it in the cache, which holds the very same bits."""
-        key = wire.digest(batch._asdict())
+        key = wire.digest({name: array for name, array in batch._asdict().items() if array is not None})
         if key in self._cache:
             return self._cache[key]
-        inputs = self._replica.observe(batch)
+        inputs = self._replica.observe(batch, reference=True)
         result = FrozenPass(inputs, self._replica.encode(self._replica.reference("trunk"), inputs))
         size = sum(array.nbytes for array in jax.tree.leaves(result))
         # Nothing is ever evicted: in a shuffled epoch, what came last is no likelier to come next.
@@ -106,8 +109,8 @@ class Sampler:
 
     def _features(self, request: RolloutRequest, inputs: trunk.PrefixInputs) -> list[Shaped[np.ndarray, "I D"]]:
         """Each observation's image features, without those of absent cameras."""
-        features, per_image = np.asarray(inputs.features), self._replica.metadata.model.vision.patches
-        return [features[row, : len(each.images) * per_image] for row, each in enumerate(request.observations)]
+        features, vision = np.asarray(inputs.features), self._replica.metadata.model.vision
+        return [features[row, : vision.tokens(len(each.images))] for row, each in enumerate(request.observations)]
 
     def _reference_logprobs(
         self, prefixes: Sequence[trunk.Prefix], decoded: decoding.Decoded

@@ -9,6 +9,7 @@ from egolap.checkpoints.manifest import Checkpoint, ModelMetadata
 from egolap.cluster.workers import Backend, Role
 from egolap.config.jobs import RlConfig
 from egolap.data.mixture import Mixture
+from egolap.evaluation.served import Measures
 from egolap.learner.objective import Objective
 from egolap.runs.folder import Row, RunFolder
 
@@ -80,8 +81,8 @@ class Algorithm(abc.ABC, Generic[Config]):
     def experience(self, step: int, version: int, results: Sequence[Any]) -> Experience:
         """Score a step's rollouts. `results` answer its requests, and come from the weights after step `version`."""
 
-    def validate(self, ask_actors: AskActors) -> Row:
-        """Measure the latest weights on held-out data."""
+    def validate(self, ask_actors: AskActors) -> Measures:
+        """Measure the latest weights on each validation observation. The best checkpoint is chosen by these."""
         return {}
 
     def processes(self) -> list[dict[str, Any]]:

@@ -21,6 +21,7 @@ from egolap.data.loader import Loader
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
 from egolap.evaluation import heldout
+from egolap.evaluation.served import Measures
 from egolap.rewards.scoring import load_function
 from egolap.rewards.service import RewardService
 from egolap.rollouts import Completions, Group, Scores, Target
@@ -115,15 +116,14 @@ class LanguageAlgorithm(Algorithm[GrpoConfig]):
         )
         return Experience(batch=self.batch(groups, scores), record=functools.partial(self._record, scored))
 
-    def validate(self, ask_actors: AskActors) -> Row:
-        split = self.run.data.heldout
+    def validate(self, ask_actors: AskActors) -> Measures:
+        split = self.run.data.validation
         positions = split.evenly_spaced(self.config.validation.observations)
         parts = padding.batches(positions, self.sampler_settings.request_size)
         requests = [heldout.make_request(split, self._processor, part) for part in parts]
         results = [result for part in ask_actors(Sampler.evaluate, requests) for result in part]
-        targets = [self._processor.target(split[position]) for position in positions]
-        scores = self._score(targets, [result.completions for result in results])
-        return heldout.summarise(heldout.by_observation(results, scores))
+        samples = [split[position] for position in positions]
+        return heldout.by_observation(self._processor, self.run.data, samples, results, self._score)
 
     def processes(self) -> list[dict[str, Any]]:
         return self._rewards.processes()

@@ -17,7 +17,7 @@ from egolap.learner.weights import LearnerWeights
 from egolap.model import trunk
 from egolap.model.layers import Weights
 from egolap.training.mesh import Mesh
-from egolap.training.state import Metrics
+from egolap.training.state import Metrics, sum_gradients
 
 # One step's forward passes, by the index of each one's first observation. They hold activations, and cannot travel.
 Handover = dict[int, trunk.PrefixVjp]
@@ -57,6 +57,6 @@ class SharingObjective(GrpoObjective):
         def accumulate(total: Weights, index: int) -> Any:
             forward = self._handover.pop(index * self._microbatch_size)
             frozen = weights.frozen("trunk")
-            return self._accumulate(total, weights.trainable, frozen, minibatch[index], on_policy, forward)
+            return self._accumulate(total, weights.of_group("trunk"), frozen, minibatch[index], on_policy, forward)
 
-        return weights.state.sum_gradients(accumulate, range(len(minibatch)))
+        return sum_gradients(accumulate, weights.state.zeros("trunk"), range(len(minibatch)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import os
@@ -198,10 +199,13 @@ def despite_pruning(read: Callable[[], T]) -> T:
     return read()
 
 
-def find(location: files.PathLike, state: bool = False, best: bool = False) -> Checkpoint:
-    """The verified checkpoint at `location`, or the newest of the run there; with `best`, its best if it keeps one."""
+def find(location: files.PathLike, state: bool = False, best: bool = True) -> Checkpoint:
+    """Verify and open the checkpoint at `location`. Of a run, take the best if it keeps one, and else the newest.
+
+    With `state`, the optimiser's state is verified too. The best checkpoint has none, so that gives the newest.
+    """
     try:
-        return despite_pruning(lambda: Checkpoint.open(_locate(location, best)).verify(state))
+        return despite_pruning(lambda: Checkpoint.open(_locate(location, best and not state)).verify(state))
     except DamagedError as error:
         raise UserError(f"{error}; restore it, or name another checkpoint") from None
 
@@ -211,11 +215,16 @@ def _locate(location: files.PathLike, best: bool) -> epath.Path:
     if (folder / MANIFEST).exists():
         return folder
     if best and (kept := saved_steps(folder / BEST)):
-        log.info("using the best checkpoint of %s in simulation, that of step %d", location, kept[-1])
+        _report_choice(str(location), kept[-1])
         return step_folder(folder / BEST, kept[-1])
     if not (steps := saved_steps(folder)):
         raise UserError(f"{location} is not a checkpoint, nor a run that has one; give what `pretrain` wrote")
     return step_folder(folder, steps[-1])
+
+
+@functools.cache  # once for each run
+def _report_choice(run: str, step: int) -> None:
+    log.info("using the best checkpoint of %s: %s", run, f"step {step}" if step else "its start, which no step beat")
 
 
 def retire_best(run: epath.Path) -> None:

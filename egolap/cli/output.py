@@ -25,18 +25,39 @@ def _text(value: Any) -> str:
     return "-" if value is None else str(value)
 
 
-def show_comparison(result: dict[str, Any], as_json: bool) -> None:
-    def cell(found: dict[str, Any]) -> str:
-        if "verdict" not in found:
-            return f"{found['mean']:.4g}"
-        low, high = found["interval"]
-        return f"{found['mean']:.4g} ({found['difference']:+.3g}; {low:+.3g} to {high:+.3g}: {found['verdict']})"
+def show_evaluation(result: dict[str, Any], as_json: bool) -> None:
+    """Print held-out figures, each beside standing still and the run's start."""
+    if as_json:
+        return show(result, as_json)
+    start, lines = result.get("start", {}), {}
+    for key, value in result.items():
+        if key == "start" or key.startswith("still_"):
+            continue
+        parts = [f"{_text(value):<8}"]
+        if f"still_{key}" in result:
+            parts.append(f"standing still {_text(result[f'still_{key}']):<8}")
+        if key in start:
+            parts.append(f"start {_with_difference(start[key])}")
+        lines[key] = " ".join(parts).rstrip()
+    return show(lines, as_json)
 
+
+def _with_difference(found: dict[str, Any]) -> str:
+    if "verdict" not in found:
+        return f"{found['mean']:.4g}"
+    low, high = found["interval"]
+    return f"{found['mean']:.4g} ({found['difference']:+.3g}; {low:+.3g} to {high:+.3g}: {found['verdict']})"
+
+
+def show_comparison(result: dict[str, Any], as_json: bool) -> None:
     shown = ("success", "sampled_cost", "greedy_cost", "flow_loss", "robot_to_human_r1", "human_to_robot_r1")
     lines = {}
     for arm in result["arms"]:
         steps = ", ".join(map(str, dict.fromkeys(arm["steps"])))
-        lines[arm["name"]] = [f"at step {steps}", *(f"{key} {cell(arm[key])}" for key in shown if key in arm)]
+        lines[arm["name"]] = [
+            f"at step {steps}",
+            *(f"{key} {_with_difference(arm[key])}" for key in shown if key in arm),
+        ]
     show(result if as_json else lines | {"note": result["caveats"], "page": result["page"]}, as_json)
 
 

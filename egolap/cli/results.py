@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from egolap.cli.options import Data, Json, Overrides, Run, sim_settings
-from egolap.cli.output import show, show_success
+from egolap.cli.output import show, show_evaluation, show_success
 from egolap.errors import UserError
 
 app = typer.Typer()
@@ -46,7 +46,7 @@ def evaluate(
     observations: Annotated[int | None, Option(min=1, help="Use only this many, evenly spaced.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Cost, invalid rate and flow loss on held-out episodes; or success in simulation."""
+    """The served policy's error and its words' cost on held-out episodes; or its success in simulation."""
     if sim:
         config = sim_settings(overrides or ())
         from egolap.orchestrator.closed_loop import evaluate
@@ -56,7 +56,7 @@ def evaluate(
         raise UserError("settings, --against and --address are for closed-loop evaluation; add --sim")
     from egolap.evaluation import heldout
 
-    return show(heldout.evaluate(run, data, mode=mode, samples=samples, observations=observations), as_json)
+    return show_evaluation(heldout.evaluate(run, data, mode=mode, samples=samples, observations=observations), as_json)
 
 
 @app.command()

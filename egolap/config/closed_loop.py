@@ -18,8 +18,8 @@ class SimConfig(Settings):
     """What drives the robot: the expert's chunks, or the likeliest language action."""
     replan_seconds: Annotated[float, Field(gt=0, le=1)] = 0.3
     """How much of a chunk is followed before the next. A language action is followed whole."""
-    noise: NonNegativeFloat = 1.0
-    """The scale of the noise from which the expert starts."""
+    noise: NonNegativeFloat | None = None
+    """The scale of the noise from which the expert starts. By default, the checkpoint's `model.expert.noise`."""
     embodiment: str = ""
     """The robot, if the checkpoint knows several that fit."""
     max_steps: PositiveInt = 1000
@@ -32,6 +32,6 @@ class SimConfig(Settings):
 
 class PeriodicSimConfig(SimConfig):
     every: NonNegativeInt = 0
-    """Steps between evaluations, of which the best is kept if it clearly beats the start. 0 turns them off."""
+    """Steps between evaluations, by which the best checkpoint is then chosen. 0 turns them off."""
     episodes: Annotated[int, Field(ge=1, le=100_000)] = 20
     """For each task, on other layouts than `eval` uses."""

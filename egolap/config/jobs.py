@@ -5,12 +5,12 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from egolap.config.base import Command, Decay, Settings
-from egolap.config.closed_loop import PeriodicSimConfig
+from egolap.config.closed_loop import Names, PeriodicSimConfig
 from egolap.config.grpo import LoraConfig, LossConfig, RewardConfig, SamplingConfig, UpdateConfig
 from egolap.config.hardware import ClusterConfig, FleetConfig, LearnerConfig, RoleConfig
 from egolap.config.model import Conventions, ModelConfig
 from egolap.config.optimizer import GrpoOptimizerConfig, OptimizerConfig
-from egolap.config.supervised import SupervisedConfig
+from egolap.config.supervised import CoTrainingConfig, SupervisedConfig
 from egolap.config.target import TargetConfig
 
 
@@ -24,7 +24,7 @@ class CheckpointConfig(Settings):
 
 class ValidationConfig(Settings):
     every: NonNegativeInt = 1000
-    """Steps between evaluations on held-out episodes. 0 turns them off."""
+    """Steps between evaluations on the validation episodes. 0 turns them off."""
     observations: PositiveInt = 256
 
 
@@ -41,7 +41,7 @@ class JobConfig(Command):
 
     # Keys, or tables, that a resumed run may change: they alter when and where work is done, never what is computed.
     RESULT_NEUTRAL: ClassVar[tuple[str, ...]] = (
-        *("steps", "data", "checkpoint", "validation", "cluster", "wandb"),
+        *("steps", "data", "checkpoint", "validation", "keep_best", "sim", "cluster", "wandb"),
         *("learner.cpus", "learner.resources", "learner.python"),
     )
     # These change the order of sums, and so the last bits. A job must be able to move, so they get a notice.
@@ -53,12 +53,19 @@ class JobConfig(Command):
     """The prepared set; `--data` sets this."""
     simulated_episodes: NonNegativeInt = 0
     """With no `data`, simulate this many demonstrations into the run folder."""
+    simulated_tasks: Names = ["block-on-plate"]
+    """Of these tasks."""
     precision: Literal["float32", "bfloat16"] = "bfloat16"
     """Of the computation. Master weights and optimiser state are always float32."""
     learner: LearnerConfig = LearnerConfig()
     cluster: ClusterConfig = ClusterConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     validation: ValidationConfig = ValidationConfig()
+    validation_episodes: NonNegativeInt = 64
+    """The most training episodes of each dataset to set aside for validation, and at most a tenth of them."""
+    keep_best: bool = True
+    """Keep the best checkpoint, and serve that: by success if `sim.every` is set, and else by validation."""
+    sim: PeriodicSimConfig = PeriodicSimConfig()
     wandb: WandbConfig = WandbConfig()
 
     @property
@@ -102,7 +109,7 @@ class RlConfig(JobConfig):
 
     RESULT_NEUTRAL = (
         *JobConfig.RESULT_NEUTRAL,
-        *("fleet.actors", "fleet.deadline_seconds", "sampler.cpus", "sampler.resources", "sampler.python", "sim"),
+        *("fleet.actors", "fleet.deadline_seconds", "sampler.cpus", "sampler.resources", "sampler.python"),
     )
 
     steps: PositiveInt = 1000
@@ -110,7 +117,6 @@ class RlConfig(JobConfig):
     """Prompts in one step. Each gets a group of completions."""
     fleet: FleetConfig = FleetConfig()
     sampler: RoleConfig = RoleConfig()
-    sim: PeriodicSimConfig = PeriodicSimConfig()
 
     @property
     def samples_per_step(self) -> int:
@@ -135,12 +141,16 @@ class GrpoConfig(RlConfig):
     loss: LossConfig = LossConfig()
     update: UpdateConfig = UpdateConfig()
     lora: LoraConfig = LoraConfig()
+    supervised: CoTrainingConfig = CoTrainingConfig()
     optimizer: GrpoOptimizerConfig = GrpoOptimizerConfig()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.observations % self.update.minibatches:
             raise ValueError("observations must be a multiple of update.minibatches")
+        parts = self.supervised.microbatches * self.learner.mesh_size
+        if self.supervised.is_on and self.supervised.batch_size % parts:
+            raise ValueError(f"supervised.batch_size must be a multiple of microbatches × learner devices: {parts}")
         if self.fleet.share_prefix and not self._can_share_prefix():
             raise ValueError(
                 "fleet.share_prefix needs no actors, no staleness, one device, one minibatch, the jax back end, "

@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from egolap.config.base import Settings
 
@@ -21,10 +21,23 @@ class VisionConfig(Settings):
     width: PositiveInt = 1152
     mlp_width: PositiveInt = 4304
     heads: PositiveInt = 16
+    keypoints: NonNegativeInt = 0
+    """Further tokens for each image, each saying where a learnt colour is. A small model learns to see much sooner."""
+    state_token: bool = False
+    """Give the state as one learnt token before the images, in place of its 256 bins in the prompt."""
 
     @property
     def patches(self) -> int:
         return (self.image_size // self.patch_size) ** 2
+
+    @property
+    def is_siglip(self) -> bool:
+        """Whether other libraries have this encoder."""
+        return not (self.keypoints or self.state_token)
+
+    def tokens(self, cameras: int) -> int:
+        """Counts the tokens that come before the prompt."""
+        return self.state_token + cameras * (self.patches + self.keypoints)
 
     @model_validator(mode="after")
     def _divides(self) -> Self:
@@ -58,6 +71,12 @@ class ExpertConfig(Settings):
     """Rows in an action chunk. Training spreads them evenly over one second."""
     size: PositiveInt = ACTION_SIZE
     """Columns in an action chunk. Each arm takes seven."""
+    row_scaling: NonNegativeFloat = 0
+    """The motion up to t seconds is learnt divided by t to this power, so that the first rows count as the last do."""
+    denoising_steps: PositiveInt = 10
+    """Euler steps from noise to a chunk."""
+    noise: NonNegativeFloat = 1.0
+    """The scale of the noise from which a served chunk starts. 0 gives one central chunk, and not a random draw."""
 
     @property
     def chunk(self) -> tuple[int, int]:

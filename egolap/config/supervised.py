@@ -1,14 +1,17 @@
 """Settings of the supervised loss on demonstrations."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from egolap.config.base import Settings, Share
+from egolap.config.optimizer import OptimizerConfig
 
 
 class AugmentationConfig(Settings):
     crop: Annotated[float, Field(ge=0.5, le=1)] = 0.95
+    shift: NonNegativeInt = 0
+    """The most pixels by which the images are moved, each way. It costs far less than a crop."""
     rotation_deg: NonNegativeFloat = 5.0
     colour: Share = 0.2
     state_noise: NonNegativeFloat = 0
@@ -30,6 +33,8 @@ class SupervisedConfig(Settings):
     """λ of Eq. 2."""
     flow_weight: NonNegativeFloat = 1.0
     """0 leaves the expert out, and untrained."""
+    flow_samples: PositiveInt = 1
+    """Draws of noise and time against each prefix."""
     insulation: bool = True
     """Keep the flow loss's gradient out of the trunk and the vision encoder."""
     reasoning_context: Share = 0.5
@@ -37,3 +42,37 @@ class SupervisedConfig(Settings):
     reasoning_loss: Share = 0.5
     """Chance that reasoning in the target gets loss (Eq. 7)."""
     augmentation: AugmentationConfig = AugmentationConfig()
+
+
+class CoTrainingOptimizerConfig(OptimizerConfig):
+    warmup_steps: NonNegativeInt = 0
+
+
+class CoTrainingConfig(SupervisedConfig):
+    """The supervised loss beside RL, on one batch of demonstrations a step. The paper's recipe has none."""
+
+    batch_size: PositiveInt = 32
+    text_weight: NonNegativeFloat = 0
+    """If positive, the trunk also learns the demonstrated language action."""
+    flow_weight: NonNegativeFloat = 0
+    """If positive, the action expert trains too, and so keeps up with the trunk."""
+    flow_samples: PositiveInt = 4
+    """Draws of noise and time against each prefix."""
+    vision: bool = False
+    """Train the vision encoder too, on what reaches the trunk."""
+    optimizer: CoTrainingOptimizerConfig = CoTrainingOptimizerConfig()
+    """Of the expert and the vision encoder. The trunk has the job's own."""
+
+    @property
+    def is_on(self) -> bool:
+        return self.text_weight > 0 or self.flow_weight > 0
+
+    @property
+    def reaches_trunk(self) -> bool:
+        return self.text_weight > 0 or (self.flow_weight > 0 and not self.insulation)
+
+    @model_validator(mode="after")
+    def _vision_has_gradient(self) -> Self:
+        if self.vision and not self.reaches_trunk:
+            raise ValueError("vision needs a text_weight, or a flow_weight with insulation=false")
+        return self

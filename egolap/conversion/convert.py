@@ -85,7 +85,13 @@ def export_checkpoint(
     """Writes a checkpoint, or a run's best one, in the format of transformers or openpi, and returns a summary."""
     write = paligemma.write if layout == "transformers" else openpi.write
     with files.new_folder(out) as folder:
-        found = manifest.find(checkpoint, best=True)
+        found = manifest.find(checkpoint)
+        model = found.metadata.model
+        if not model.vision.is_siglip or (layout == "openpi" and model.expert.row_scaling):
+            raise UserError(
+                f"{layout} has no keypoints, state token or row scaling, as {checkpoint} has; use `egolap serve`, or "
+                "pre-train with model.vision.keypoints=0 model.vision.state_token=false model.expert.row_scaling=0"
+            )
         stored = store.Stored(found.folder / manifest.WEIGHTS)
         written = write(folder, found.metadata, stored)
     left_out = sorted({name.split(".")[0] for name in stored.arrays.keys() - written})

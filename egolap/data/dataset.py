@@ -1,4 +1,4 @@
-"""A prepared set: one memory-mapped Arrow file for each episode, one row for each window."""
+"""A prepared dataset: one memory-mapped Arrow file for each episode, with one row for each sample."""
 
 import functools
 import itertools
@@ -32,6 +32,7 @@ CHECKED_FILES, CHECKED_BYTES = 10_000, 1 << 28  # before a job: the sizes of so 
 OPEN_FILES = 512
 SAMPLED_WINDOWS = 512
 FINGERPRINTED_EPISODES = 128
+FEWEST_TO_SET_ASIDE = 4  # training episodes
 GROUNDING = ("subtask", "boxes", "trace")  # columns that an episode may lack
 CURE = "run `egolap data prepare` again"
 
@@ -103,7 +104,7 @@ def frames_of(table: pa.Table) -> Int[np.ndarray, " windows"]:
 
 
 class Split:
-    """The windows of some episodes, by random access."""
+    """The samples of some episodes, by random access."""
 
     def __init__(self, folder: Path, index: pa.Table, name: str = "", cameras: Sequence[Camera] = ()) -> None:
         self.folder, self._name, self._cameras = folder, name, cameras
@@ -117,7 +118,7 @@ class Split:
         if not 0 <= position < len(self):
             raise IndexError(position)
         episode, row = self.locate(position)
-        return self._window(int(episode), int(row))
+        return self._sample(int(episode), int(row))
 
     def locate(self, positions: Any) -> tuple[Any, Any]:
         """The episode and row at a position, or at each of an array of them."""
@@ -125,9 +126,9 @@ class Split:
         return self.indices[slots], positions - self._starts[slots]
 
     def window(self, episode: int, frame: int) -> Sample:
-        """The first that starts at or after `frame`, or else the episode's last."""
+        """Find the first sample that starts at or after `frame`, or else the episode's last."""
         frames = _mapped(self, episode)["frame"]
-        return self._window(episode, min(int(np.searchsorted(frames, frame)), len(frames) - 1))
+        return self._sample(episode, min(int(np.searchsorted(frames, frame)), len(frames) - 1))
 
     def episodes(self) -> Iterator[list[Sample]]:
         for first, end in itertools.pairwise(np.unique(self._starts)):
@@ -147,7 +148,7 @@ class Split:
         count = min(count, len(self))
         return [(2 * i + 1) * len(self) // (2 * count) for i in range(count)]
 
-    def _window(self, episode: int, row: int) -> Sample:
+    def _sample(self, episode: int, row: int) -> Sample:
         columns = _mapped(self, episode)
         return Sample(
             dataset=self._name,
@@ -206,6 +207,21 @@ class Dataset:
             pose = f"arm {side}: {source['column'][0]}[{source['start']}] {source.get('link') or source['form']}"
             axes[pose] = f"forward={arm['forward']} down={arm['down']}"
         return axes
+
+    def set_aside(self, most: int) -> tuple[Split, Split]:
+        """Part the training episodes into those to train on, and up to `most` for validation.
+
+        That is a tenth of them, or one if there are only a few. The choice is the same in every run.
+        """
+        usable = np.flatnonzero((self.index["split"].to_numpy() == "train") & (self.index["windows"].to_numpy() > 0))
+        count = min(most, max(1, len(usable) // 10)) if len(usable) >= FEWEST_TO_SET_ASIDE else 0
+        chosen = np.random.default_rng(0).permutation(usable)[:count]
+        is_chosen = np.isin(np.arange(len(self.index)), chosen)
+        kept, aside = (
+            split(self.folder, self.index.filter(mask), "train", self.name, self.info.cameras)
+            for mask in (~is_chosen, is_chosen)
+        )
+        return kept, aside
 
     def verify(self, share: float = 1.0) -> None:
         """Find missing and damaged files now, not hours into a job. The effort is bounded, whatever the set's size."""

@@ -51,6 +51,10 @@ class Embodiment(Settings):
         """Whether states and chunks are in egolap's conventions, and not those of an imported model."""
         return bool(self.category)
 
+    def normalises_like(self, other: "Embodiment") -> bool:
+        """Whether an expert's outputs mean the same for both."""
+        return (self.statistics, self.clipped) == (other.statistics, other.clipped)
+
     def normalise_state(self, state: States) -> States:
         """Normalises a state and clips it to [-1, 1], which is what the prompt's bins cover."""
         return self.statistics.state.normalise(state).clip(-1, 1)

@@ -75,8 +75,12 @@ class ConcatenatedSplit:
 class Mixture:
     """Datasets by name (`sets`), their weights (`shares`), and their concatenated `train` and `heldout` splits."""
 
-    def __init__(self, location: PathLike) -> None:
-        """Opens `location`, which is a prepared dataset or a TOML file that lists some."""
+    def __init__(self, location: PathLike, validation_episodes: int = 0) -> None:
+        """Opens `location`, which is a prepared dataset or a TOML file that lists some.
+
+        Up to `validation_episodes` of each dataset's training episodes go from `train` to `validation`. If none do,
+        `validation` is `heldout`, which may then be watched but must not be chosen by.
+        """
         self.location = Path(location).expanduser().absolute()
         if self.location.is_file():
             members = _members(self.location)
@@ -89,8 +93,11 @@ class Mixture:
         else:
             only = Dataset(self.location)
             self.sets, self.shares = {only.name: only}, [1.0]
-        self.train = ConcatenatedSplit([each.train for each in self.sets.values()], self.shares)
+        training, set_aside = zip(*(each.set_aside(validation_episodes) for each in self.sets.values()), strict=True)
+        self.train = ConcatenatedSplit(training, self.shares)
         self.heldout = ConcatenatedSplit([each.heldout for each in self.sets.values()], self.shares)
+        self.has_validation_episodes = any(map(len, set_aside))
+        self.validation = ConcatenatedSplit(set_aside, self.shares) if self.has_validation_episodes else self.heldout
 
     @property
     def digest(self) -> str:

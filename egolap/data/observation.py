@@ -30,3 +30,4 @@ class ObservationBatch(NamedTuple):
     camera_mask: Bool[np.ndarray, "B C"]
     prompt: Int[np.ndarray, "B L"]
     prompt_mask: Bool[np.ndarray, "B L"]
+    state: Float[np.ndarray, "B state"] | None = None  # normalised; only for a model with a state token

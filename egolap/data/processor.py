@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, UInt8
 
-from egolap.config.model import CHUNK_STEPS, ModelConfig
+from egolap.config.model import ARM_ACTION, CHUNK_STEPS, STATE_SIZE, ModelConfig
 from egolap.data import contract, images, windows
 from egolap.data.dataset import Sample
 from egolap.data.embodiments import Embodiment
@@ -61,11 +61,19 @@ class Processor:
         cameras: int = 1,
         prompt_length: int = 1,
         prompts: Sequence[list[int]] | None = None,
+        state_noise: Sequence[Float[np.ndarray, " state"] | float] | None = None,
     ) -> ObservationBatch:
-        """The model's input, padded to at least so many cameras and tokens. `prompts` replace the usual ones."""
+        """The model's input, padded to at least so many cameras and tokens.
+
+        `prompts` replace the usual ones. `state_noise` is added to each normalised state.
+        """
+        noisy = list(zip(observations, state_noise or [0] * len(observations), strict=True))
         pixels = pad([self.pixels(each) for each in observations], cameras)
-        tokens = pad(prompts or [self.prompt(each) for each in observations], prompt_length)
-        return ObservationBatch(pixels.values, pixels.mask, tokens.values, tokens.mask)
+        tokens = pad(prompts or [self.prompt(each, state_noise=noise) for each, noise in noisy], prompt_length)
+        state = None
+        if self.model.vision.state_token:
+            state = pad([(self._state(each) + noise).astype(np.float32) for each, noise in noisy], STATE_SIZE).values
+        return ObservationBatch(pixels.values, pixels.mask, tokens.values, tokens.mask, state)
 
     def pixels(self, observation: Observation) -> UInt8[np.ndarray, "C S S 3"]:
         """The letterboxed images of the cameras that are there, in a fixed order."""
@@ -102,8 +110,15 @@ class Processor:
 
     def actions(self, sample: Sample) -> Float[np.ndarray, "steps size"]:
         """What the action expert learns of a sample: its normalised chunk, in the expert's shape."""
-        expert = self.model.expert
-        return windows.widen(self.normalised_chunk(sample, expert.steps), expert.size)
+        expert, robot = self.model.expert, self.robots[sample.dataset]
+        chunk = windows.resample(sample.actions, expert.steps) / self._row_scales(robot)
+        return windows.widen(robot.normalise(chunk), expert.size)
+
+    def physical_chunk(
+        self, robot: Embodiment, chunk: Float[np.ndarray, "steps size"]
+    ) -> Float[np.ndarray, "steps action"]:
+        """The expert's output in physical units: the inverse of `actions`."""
+        return robot.denormalise(chunk) * self._row_scales(robot)[: len(chunk)]
 
     def token_counts(self, train: ConcatenatedSplit) -> TokenCounts:
         """Measure the longest prompt and action among some of the samples."""
@@ -115,13 +130,23 @@ class Processor:
     def _prompt_text(
         self, observation: Observation, frame: Frame | None = None, state_noise: Float[np.ndarray, " state"] | float = 0
     ) -> str:
-        robot, wording = self.robot(observation), self.tokenizer.conventions.prompt
-        if robot.native or wording == "lap":
-            state = robot.normalise_state(observation.state)
-        else:  # openpi neither clips a state nor sets a constant value apart
-            limits = robot.statistics.state
-            state = 2 * (observation.state - np.array(limits.low)) / (limits.span + 1e-6) - 1
-        return write_prompt(observation.instruction, frame or robot.frame, state + state_noise, wording)
+        state = np.zeros(0) if self.model.vision.state_token else self._state(observation) + state_noise
+        wording = self.tokenizer.conventions.prompt
+        return write_prompt(observation.instruction, frame or self.robot(observation).frame, state, wording)
+
+    def _state(self, observation: Observation) -> Float[np.ndarray, " state"]:
+        robot = self.robot(observation)
+        if robot.native or self.tokenizer.conventions.prompt == "lap":
+            return robot.normalise_state(observation.state)
+        limits = robot.statistics.state  # openpi neither clips a state nor sets a constant value apart
+        return 2 * (observation.state - np.array(limits.low)) / (limits.span + 1e-6) - 1
+
+    def _row_scales(self, robot: Embodiment) -> Float[np.ndarray, "steps action"]:
+        """How large each row's motion is, beside the last row's; see `ExpertConfig.row_scaling`. Grippers have 1."""
+        expert = self.model.expert
+        seconds = np.arange(1, expert.steps + 1, dtype=np.float32)[:, None] / expert.steps
+        is_gripper = np.arange(robot.action_size) % ARM_ACTION == ARM_ACTION - 1
+        return np.where(is_gripper, 1, seconds**expert.row_scaling)
 
 
 @functools.cache  # once for each episode

@@ -17,7 +17,7 @@ from egolap.data.mixture import ConcatenatedSplit, Mixture
 from egolap.data.observation import ObservationBatch
 from egolap.errors import UserError
 from egolap.evaluation import heldout
-from egolap.evaluation.heldout import Measures
+from egolap.evaluation.served import Measures
 from egolap.vla import VLA
 
 DIRECTIONS = ("robot_to_human", "human_to_robot")
@@ -78,7 +78,10 @@ def retrieve(
     """Measure how well a checkpoint's features of robots and of people find each other."""
     checkpoint = manifest.find(run)
     found = by_direction(measure(checkpoint, heldout.data_of(checkpoint, data), observations))
-    return {name: heldout.summarise(each) | {"queries": len(each["r1"])} for name, each in found.items()}
+    return {
+        name: {key: float(each[key].mean()) for key in ("r1", "mrr", "chance_r1")} | {"queries": len(each["r1"])}
+        for name, each in found.items()
+    }
 
 
 def queries(dataset: Mixture, observations: int) -> list[list[Sample]]:

@@ -40,8 +40,13 @@ def paired(ours: Bool[np.ndarray, " N"], theirs: Bool[np.ndarray, " N"], layouts
     return _around((won - lost) / n, Z * np.sqrt(spread) / n, -1)
 
 
+def rate(episodes: Episodes) -> float:
+    """The share of episodes that succeed."""
+    return sum(each["success"] for each in episodes) / len(episodes)
+
+
 def displaces(ours: Episodes, best: Episodes, start: bool) -> bool:
-    """The `start` must be beaten beyond noise, since the highest of several noisy scores is often a worse policy's."""
+    """Whether these episodes are as good as the best so far; or, if that is the `start`, better beyond noise."""
     whole = summarise(ours, best)[-1]
     return whole["difference_interval"][0] > 0 if start else whole["difference"] >= 0
 

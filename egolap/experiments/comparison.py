@@ -77,7 +77,7 @@ def group_runs(runs: Sequence[RunFolder]) -> Arms:
 def compare_arms(arms: Arms, out: files.PathLike, protocol: Protocol) -> dict[str, Any]:
     page.check_target(out)
     arms = {name: sorted(runs, key=_seed) for name, runs in arms.items()}
-    checkpoints = {run: manifest.find(run.path, best=True) for runs in arms.values() for run in runs}
+    checkpoints = {run: manifest.find(run.path) for runs in arms.values() for run in runs}
     found = iter(protocol.measure(list(checkpoints), list(checkpoints.values())))
     measured, base = {name: [next(found) for _ in runs] for name, runs in arms.items()}, next(iter(arms))
     episodes, results = measured[base][0]["flow_loss"].episodes, []

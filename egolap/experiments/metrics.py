@@ -13,6 +13,7 @@ from egolap.checkpoints.manifest import Checkpoint
 from egolap.config.closed_loop import SimConfig
 from egolap.data.mixture import Mixture
 from egolap.evaluation import heldout, retrieval
+from egolap.evaluation.served import Measures
 from egolap.orchestrator import closed_loop
 from egolap.runs.folder import RunFolder
 
@@ -72,11 +73,11 @@ class Protocol:
 
 def _retrieval(run: RunFolder, checkpoint: Checkpoint, data: files.PathLike, observations: int) -> dict[str, Values]:
     measure = functools.partial(retrieval.measure, checkpoint, Mixture(data), observations)
-    found = retrieval.by_direction(heldout.kept(run, checkpoint, data, f"retrieval-{observations}", measure))
+    found = retrieval.by_direction(heldout.cached(run, checkpoint, data, f"retrieval-{observations}", measure))
     return {key: each for name, measures in found.items() for key, each in _named(measures, f"{name}_").items()}
 
 
-def _named(measures: heldout.Measures, prefix: str = "") -> dict[str, Values]:
+def _named(measures: Measures, prefix: str = "") -> dict[str, Values]:
     return {
         prefix + key: Values(each, measures["episode"]) for key, each in measures.items() if prefix + key in METRICS
     }

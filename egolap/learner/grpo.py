@@ -14,6 +14,7 @@ from egolap.config.optimizer import GrpoOptimizerConfig
 from egolap.data import padding
 from egolap.errors import JobError
 from egolap.learner import gradients, loss
+from egolap.learner.cotraining import CoTraining, CoTrainingSettings
 from egolap.learner.gradients import Microbatch
 from egolap.learner.objective import Objective
 from egolap.learner.weights import LearnerWeights
@@ -22,7 +23,7 @@ from egolap.model.layers import Weights
 from egolap.model.weights import trained_by_grpo
 from egolap.rollouts import GroupBatch
 from egolap.training.mesh import Mesh
-from egolap.training.state import Metrics, ParameterGroup
+from egolap.training.state import Metrics, ParameterGroup, sum_gradients
 
 Indices = Int[np.ndarray, " groups"]
 
@@ -39,6 +40,7 @@ class GrpoSettings:
     lora_rank: int
     remat: bool
     prompt_length: int
+    supervised: CoTrainingSettings | None = None
 
 
 class GrpoObjective(Objective[GroupBatch]):
@@ -61,11 +63,13 @@ class GrpoObjective(Objective[GroupBatch]):
         score = functools.partial(tree.score, model, temperature=sampling.temperature)
         self._score = mesh.jit(score, out_shardings=mesh.batch)
         self._mismatch = mesh.jit(loss.sampler_mismatch, out_shardings=mesh.replicated)
+        self._supervised = CoTraining(settings.supervised, metadata, mesh) if settings.supervised else None
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         config = self._settings.optimizer
         by_updates = config.schedule_unit == "updates"
-        return {"trunk": ParameterGroup.adamw(self._layout, config, schedule_counts_updates=by_updates)}
+        groups = {"trunk": ParameterGroup.adamw(self._layout, config, schedule_counts_updates=by_updates)}
+        return groups | self._supervised.parameter_groups() if self._supervised else groups
 
     def gradients(self, step: int, batch: GroupBatch, weights: LearnerWeights) -> Iterator[tuple[Weights, Metrics]]:
         """One gradient for each minibatch of each epoch.
@@ -80,6 +84,9 @@ class GrpoObjective(Objective[GroupBatch]):
 
         total, metrics = self._first_gradient(first, weights, on_policy=weights.is_on_policy or corrects_mismatch)
         self._check_sampler(step, first, weights, metrics["sampler_mismatch"])
+        if self._supervised:
+            total, supervised_metrics = self._supervised.add_gradients(step, total, weights)
+            metrics |= supervised_metrics
         yield total, metrics
         for minibatch in later:
             del total
@@ -96,9 +103,9 @@ class GrpoObjective(Objective[GroupBatch]):
         self, minibatch: Sequence[Microbatch], weights: LearnerWeights, on_policy: bool
     ) -> tuple[Weights, Metrics]:
         def accumulate(total: Weights, microbatch: Microbatch) -> tuple[Weights, dict[str, Array]]:
-            return self._accumulate(total, weights.trainable, weights.frozen("trunk"), microbatch, on_policy)
+            return self._accumulate(total, weights.of_group("trunk"), weights.frozen("trunk"), microbatch, on_policy)
 
-        return weights.state.sum_gradients(accumulate, minibatch)
+        return sum_gradients(accumulate, weights.state.zeros("trunk"), minibatch)
 
     def _check_sampler(self, step: int, minibatch: Sequence[Microbatch], weights: LearnerWeights, gap: float) -> None:
         """Stop the job if the sampler's log-probs are not those of the weights that it was given.

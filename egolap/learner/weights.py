@@ -51,6 +51,10 @@ class LearnerWeights:
         self.trainable = cast(trainable, setup.precision)
         self.publish(manifest.Checkpoint.open(setup.resume).step if setup.resume else 0)
 
+    def of_group(self, group: str) -> Weights:
+        """The trainable weights of one parameter group."""
+        return {name: self.trainable[name] for name in self.state.groups[group].layout}
+
     def frozen(self, part: str) -> Weights:
         """The weights of `vision`, `trunk` or `expert` that do not train."""
         if part not in self._frozen_parts:

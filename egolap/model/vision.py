@@ -17,12 +17,17 @@ def observe(
     cameras: Bool[np.ndarray | Array, "B C"],
     prompt: Int[np.ndarray | Array, "B L"],
     prompt_mask: Bool[np.ndarray | Array, "B L"],
+    state: Float[np.ndarray | Array, "B state"] | None = None,
     remat: bool = False,
 ) -> PrefixInputs:
     """Encodes the images, and joins them with the prompt as the trunk's inputs. `cameras` marks those present."""
     features = encode_images(config, weights, jnp.asarray(pixels, jnp.float32), remat)
-    image_mask = cameras.repeat(config.patches, axis=1)
-    return PrefixInputs(features, prompt, jnp.concatenate([image_mask, prompt_mask], axis=1))
+    masks = [cameras.repeat(features.shape[1] // cameras.shape[1], axis=1), prompt_mask]
+    if state is not None:
+        token = linear(weights, "vision.state", jnp.asarray(state, features.dtype))
+        features = jnp.concatenate([token[:, None], features], axis=1)
+        masks.insert(0, jnp.ones((len(token), 1), bool))
+    return PrefixInputs(features, prompt, jnp.concatenate(masks, axis=1))
 
 
 def encode_images(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from egolap.config.model import ModelConfig, TrunkConfig, VisionConfig
+from egolap.config.model import STATE_SIZE, ModelConfig, TrunkConfig, VisionConfig
 
 HostWeights = dict[str, np.ndarray]
 
@@ -88,6 +88,9 @@ def _vision(config: VisionConfig, out_width: int) -> dict[str, Tensor]:
     width = config.width
     tensors = dense("vision.patch", 3 * config.patch_size**2, width, bias=True)
     tensors["vision.position"] = Tensor((config.patches, width), width**-0.5)
+    if config.state_token:
+        tensors["vision.state.kernel"] = Tensor((STATE_SIZE, out_width), 0.5)
+        tensors["vision.state.bias"] = Tensor((out_width,), 0.5)
     norms = ["vision.norm"]
     for block in (f"vision.{layer}" for layer in range(config.layers)):
         norms += [f"{block}.attention_norm", f"{block}.mlp_norm"]

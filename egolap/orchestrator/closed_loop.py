@@ -1,8 +1,7 @@
-"""`egolap eval --sim`, and keeping the best checkpoint of a run."""
+"""`egolap eval --sim`: a checkpoint's success in closed loop."""
 
 import contextlib
 import dataclasses
-import functools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -34,7 +33,7 @@ log = logging.getLogger(__name__)
 def evaluate(
     run: files.PathLike, config: SimConfig, against: files.PathLike | None = None, address: str = ""
 ) -> dict[str, Any]:
-    """`against` meets the same layouts and noise."""
+    """Measure a checkpoint's success, by task and in all. The baseline `against` meets the same layouts and noise."""
     results = measure_all(list(filter(None, (run, against))), config, address)
     *by_task, whole = success.summarise(*(each.episodes for each in results))
     whole.pop("task")
@@ -46,24 +45,29 @@ def evaluate(
 
 
 def measure_all(runs: Sequence[files.PathLike], config: SimConfig, address: str = "") -> list[SimResult]:
-    """Of a run, its best checkpoint if it keeps one, and else its newest."""
-    checkpoints = [manifest.find(each, best=True) for each in runs]
+    """Run several checkpoints, or those that runs serve, on the layouts that are reported."""
+    checkpoints = [manifest.find(each) for each in runs]
     settings, results = ClusterConfig(address=address), []
     tasks.select(config.tasks)
     with ray_backend.connect(settings) if config.workers else contextlib.nullcontext(Backend()) as backend:
         for checkpoint in checkpoints:
-            holder = RunFolder.holding(checkpoint.folder)
-            placed = (
-                dataclasses.replace(checkpoint, step=0) if holder and checkpoint.folder == holder.start else checkpoint
-            )
-            results.append(measure(backend, settings, placed, config, holder.path if holder else placed.folder, "eval"))
+            run = RunFolder.holding(checkpoint.folder)
+            if run and checkpoint.folder == run.start:
+                checkpoint = dataclasses.replace(checkpoint, step=0)
+            home = run.path if run else checkpoint.folder
+            if not files.is_writable(home / trials.FOLDER):  # someone else's run
+                home = files.path(f"{home.name}-evaluation")
+            results.append(measure(backend, settings, checkpoint, config, home, "eval"))
     return results
 
 
 def measure(
     backend: Backend, settings: ClusterConfig, checkpoint: Checkpoint, config: SimConfig, home: epath.Path, purpose: str
 ) -> SimResult:
-    """The suite's results are kept, and not measured twice. Your own environment may have changed since."""
+    """Run a checkpoint's episodes, and keep the result under `home`.
+
+    The suite's results are not measured twice. Those of a user's environment are, since it may have changed.
+    """
     folder, names = trials.place(home, checkpoint.weights_digest, purpose, config), tasks.select(config.tasks)
     if (folder / trials.EPISODES).exists() and all(map(tasks.is_builtin, names)):
         return trials.read(folder)
@@ -88,21 +92,3 @@ def measure(
         outcomes = [vars(each) for unit in done for each in unit]
     outcomes.sort(key=lambda each: (names.index(each["task"]), each["seed"]))
     return trials.write(folder, checkpoint.step, purpose, config, outcomes)
-
-
-def keep_best(backend: Backend, settings: ClusterConfig, run: RunFolder, config: SimConfig, step: int) -> None:
-    """The holder is measured with today's settings too."""
-    trial = functools.partial(measure, backend, settings, config=config, home=run.path, purpose="selection")
-    folder = manifest.step_folder(run.path, step) if step else run.start
-    candidate = dataclasses.replace(Checkpoint.open(folder), step=step)
-    holder = manifest.find(run.path / manifest.BEST) if manifest.saved_steps(run.path / manifest.BEST) else None
-    ours = trial(candidate)
-    if step or not holder:
-        log.info("step %d: %.1f%% of simulated episodes succeed", step, 100 * ours.success)
-    if holder and (
-        holder.step >= step or not success.displaces(ours.episodes, trial(holder).episodes, not holder.step)
-    ):
-        return
-    candidate.copy(manifest.step_folder(run.path / manifest.BEST, step), state=False)
-    if holder:
-        manifest.remove(holder.folder)

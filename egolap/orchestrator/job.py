@@ -19,9 +19,12 @@ from egolap.checkpoints.manifest import Checkpoint
 from egolap.cluster.workers import LOGS, Backend, Role, WorkerLostError
 from egolap.config.jobs import JobConfig
 from egolap.errors import JobError, StoppedError
+from egolap.evaluation import heldout
+from egolap.evaluation.served import Measures
 from egolap.orchestrator.learners import LearnerHosts
 from egolap.orchestrator.opening import OpenRun
-from egolap.runs import status
+from egolap.orchestrator.selection import Selection
+from egolap.runs import records, status
 from egolap.runs.folder import Row
 from egolap.runs.tracking import Tracker
 from egolap.training.setup import LearnerSetup
@@ -39,6 +42,7 @@ class Job(abc.ABC):
         self.config, self.run, self.backend = config, run, backend
         backend.logs = run.folder.path / LOGS
         self.learner = LearnerHosts(backend, config.cluster)
+        self._selection = Selection(run, backend)
         self._progress = progress
         self._signal = 0
         self._listed: list[dict[str, Any]] = []
@@ -53,17 +57,11 @@ class Job(abc.ABC):
         """Train for one step, and return its metrics."""
 
     @abc.abstractmethod
-    def validate(self, step: int) -> Row:
-        """Measure the weights after `step` on held-out data."""
+    def validate(self, step: int) -> Measures:
+        """Measure the weights after `step` on each validation observation."""
 
     def begin(self, step: int) -> None:  # noqa: B027
         """Called once the learner holds the state after `step`."""
-
-    def wants_save(self, step: int) -> bool:
-        return self.config.due(step, self.config.checkpoint.every)
-
-    def saved(self, step: int) -> None:  # noqa: B027
-        """Called once a save that was due has begun."""
 
     def processes(self) -> list[dict[str, Any]]:
         """The job's processes, for `egolap status`."""
@@ -132,6 +130,9 @@ class Job(abc.ABC):
         if done:
             log.info("resuming %s after step %d of %d", folder.path, done, config.steps)
         self.begin(done)
+        if done == 0 and self._can_validate_start():
+            self._validate(0)
+        self._selection.begin(done)
         saved, skipped, clock = done, 0, time.monotonic()
         bar = tqdm(desc=config.COMMAND, initial=done, total=config.steps, unit="step", disable=None)
         with bar, contextlib.closing(Tracker(config.wandb, folder, done)) as tracker:
@@ -139,8 +140,8 @@ class Job(abc.ABC):
                 for step in range(done + 1, config.steps + 1):
                     self.heartbeat()
                     metrics = self.step(step)
-                    if config.due(step, config.validation.every) and len(self.run.dataset.heldout):
-                        metrics |= {f"heldout_{name}": value for name, value in self.validate(step).items()}
+                    if config.due(step, config.validation.every) and len(self.run.dataset.validation):
+                        metrics |= self._validate(step)
                     self.run.check_lock()
                     now = time.monotonic()
                     row = {"step": step, "seconds": now - clock} | metrics
@@ -148,10 +149,13 @@ class Job(abc.ABC):
                     tracker.add(row)
                     done, clock = step, now
                     skipped = _count_skipped(step, row, skipped)
-                    if self.wants_save(step):
+                    is_candidate = self._selection.wants(step)
+                    if is_candidate or config.due(step, config.checkpoint.every):
                         self.save(step)
                         saved = step
-                        self.saved(step)
+                    if is_candidate:
+                        self.learner.call("wait")
+                        self._selection.offer(step)
                     self._show(bar, step, row)
             except StoppedError:
                 if done > saved:
@@ -160,6 +164,26 @@ class Job(abc.ABC):
                 log.warning("stopped and saved after step %d; run the same command to resume", done)
                 raise
         self.learner.call("wait")
+
+    def _can_validate_start(self) -> bool:
+        """Whether the learner's first weights are the start as it would be served, and not yet adapted to the data."""
+        start, data = self._selection.start, self.run.dataset
+        if not (start and self.config.validation.every and len(data.validation)):
+            return False
+        theirs, ours = (each.processor(data, trained_on=True).robots for each in (start.metadata, self.run.metadata))
+        return all(robot.normalises_like(theirs[name]) for name, robot in ours.items())
+
+    def _validate(self, step: int) -> Row:
+        """Keep each observation's measures, and return the figures for the log."""
+        measures = self.validate(step)
+        if measures:
+            file = records.validation_file(self.run.folder, step, self.config.validation.observations)
+            records.write_columns(file, measures)
+        figures = heldout.summarise(measures)
+        if "error_cm" in figures:
+            message = "step %d: the served policy is %.2f cm off in validation, and standing still %.2f"
+            log.info(message, step, figures["error_cm"], figures["still_error_cm"])
+        return {f"heldout_{name}": value for name, value in figures.items()}
 
     def _show(self, bar: tqdm, step: int, row: Row) -> None:
         shown = ", ".join(f"{name} {row[name]:.4g}" for name in self._progress)

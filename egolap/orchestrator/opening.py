@@ -16,6 +16,7 @@ from egolap.errors import UserError
 from egolap.runs import lock, settings, tracking
 from egolap.runs.folder import RunFolder, step_of
 from egolap.runs.info import DataOrder, Fork, RunInfo
+from egolap.sim import tasks
 
 NO_DATA = "no data was given; pass --data DIR, made by `egolap data prepare`"
 Config = TypeVar("Config", bound=JobConfig)
@@ -80,6 +81,7 @@ def open_run(
     """Lock the run at `out`, which is begun unless it exists."""
     run = RunFolder(out)
     run.check_usable()
+    tasks.select(config.sim.tasks)
     plan = metadata = None
     if run.exists():
         settings.for_resume(config, run)  # refuses before the wait for the lock
@@ -173,7 +175,7 @@ def _begin(
 ) -> OpenRun[Config]:
     run.begin()
     config = plan.config.model_copy(update={"data": str(plan.data.location) if plan.data else ""})
-    data = plan.data or Mixture(simulated(run.simulated_data, config.simulated_episodes))
+    data = plan.data or Mixture(simulated(run.simulated_data, config.simulated_episodes, config.simulated_tasks))
     metadata = metadata or _first_card(plan, needs, data)
     record: dict[str, Any] = {"data_order": DataOrder.for_seed(config.seed)}
     if plan.start:
@@ -191,7 +193,14 @@ def _begin(
         **record,
     )
     run.write_info(info)
-    return OpenRun(folder=run, config=config, dataset=data, metadata=metadata, finished=False, check_lock=check_lock)
+    return OpenRun(
+        folder=run,
+        config=config,
+        dataset=Mixture(data.location, config.validation_episodes),
+        metadata=metadata,
+        finished=False,
+        check_lock=check_lock,
+    )
 
 
 def _history(start: Checkpoint) -> dict[str, Any]:
@@ -260,13 +269,20 @@ def _reopen(
     changes = {"config": config.model_dump(), "sources": given.provenance.sources, "code_digest": code_digest}
     run.write_info(info.model_copy(update=changes))
     finished = newest is not None and newest.step == config.steps
-    return OpenRun(folder=run, config=config, dataset=data, metadata=metadata, finished=finished, check_lock=check_lock)
+    return OpenRun(
+        folder=run,
+        config=config,
+        dataset=Mixture(data.location, config.validation_episodes),
+        metadata=metadata,
+        finished=finished,
+        check_lock=check_lock,
+    )
 
 
 def _own_start(run: RunFolder, init: files.PathLike | None) -> Checkpoint | None:
     """A run's own copy of its first weights, which `--init` must not contradict."""
     digest = run.info().start_digest
-    if init and files.path(init).exists() and manifest.find(init).weights_digest != digest:
+    if init and files.path(init).exists() and not _holds_weights(init, digest):
         raise UserError(f"--init {init} is not what {run.path} began with; leave --init out, or choose another --out")
     start = manifest.find(run.start) if digest else None
     if start and start.weights_digest != digest:
@@ -274,9 +290,14 @@ def _own_start(run: RunFolder, init: files.PathLike | None) -> Checkpoint | None
     return start
 
 
+def _holds_weights(location: files.PathLike, digest: str) -> bool:
+    """Whether a checkpoint has these weights; or a run, as its best or its newest."""
+    return any(manifest.find(location, best=best).weights_digest == digest for best in (True, False))
+
+
 def _own_data(run: RunFolder, config: JobConfig) -> Mixture:
     if not run.info().config["data"] and not run.simulated_data.exists():
-        simulated(run.simulated_data, config.simulated_episodes)
+        simulated(run.simulated_data, config.simulated_episodes, config.simulated_tasks)
     return run.dataset()
 
 

@@ -10,8 +10,11 @@ from egolap.cluster.workers import Backend, Role
 from egolap.config.jobs import PretrainConfig
 from egolap.conversion.convert import imported
 from egolap.data.mixture import Mixture
+from egolap.evaluation import heldout
+from egolap.evaluation.served import Measures
 from egolap.orchestrator.job import Job
 from egolap.orchestrator.opening import Requirements, open_run
+from egolap.orchestrator.selection import Selection
 from egolap.pretrain import initial
 from egolap.pretrain.trainer import Pretrainer
 from egolap.runs.folder import Row, RunFolder
@@ -25,7 +28,9 @@ def pretrain(
 ) -> dict[str, Any]:
     """Pre-train the run at `out`, from the checkpoint `init` if there is one, or resume it. Returns its status."""
     with open_run(config, PretrainRequirements(), out, init, fork) as run, contextlib.ExitStack() as stack:
-        if not run.finished:
+        if run.finished:
+            Selection(run, Backend()).begin(run.config.steps)
+        else:
             config, backend = run.config, Backend()
             if config.learner.hosts > 1 or config.cluster.address:
                 backend = stack.enter_context(ray_backend.connect(config.cluster))
@@ -78,5 +83,10 @@ class PretrainJob(Job):
     def step(self, step: int) -> Row:
         return self.learner.call("update", step)
 
-    def validate(self, step: int) -> Row:
-        return self.learner.call("validate")
+    def validate(self, step: int) -> Measures:
+        data = self.run.dataset
+        positions = data.validation.evenly_spaced(self.config.validation.observations)
+        text_losses, results = self.learner.call("validate", positions)
+        processor = self.run.metadata.processor(data, trained_on=True)
+        samples = [data.validation[position] for position in positions]
+        return heldout.by_observation(processor, data, samples, results) | {"text_loss": text_losses}

@@ -8,7 +8,6 @@ from typing import Any
 
 from egolap import files, wire
 from egolap.algorithms.base import Algorithm, RunContext
-from egolap.checkpoints import manifest
 from egolap.checkpoints.manifest import Checkpoint, ModelMetadata
 from egolap.cluster import ray_backend
 from egolap.cluster.fleet import Fleet, FleetSpec, WorkItem
@@ -16,15 +15,15 @@ from egolap.cluster.workers import Backend, Role
 from egolap.config.jobs import RlConfig
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
+from egolap.evaluation.served import Measures
 from egolap.learner.learner import Learner
-from egolap.orchestrator import selection
 from egolap.orchestrator.job import Job
 from egolap.orchestrator.opening import OpenRun, Requirements, open_run
+from egolap.orchestrator.selection import Selection
 from egolap.orchestrator.versions import Versions
 from egolap.runs.code_digest import code_digest
 from egolap.runs.folder import Row, RunFolder
 from egolap.runs.status import status
-from egolap.sim import tasks
 from egolap.training.mesh import reserve_cpu_devices
 from egolap.training.setup import LearnerSetup
 
@@ -38,11 +37,9 @@ def train(
 ) -> dict[str, Any]:
     """Train the run at `out` with an algorithm, from the checkpoint `init`, or resume it. Returns its status."""
     with open_run(config, RlRequirements(algorithm), out, init, fork) as run:
-        if run.finished:  # a kill may have come between the last save and its evaluation
-            selection.offer(Backend(), run, run.config.steps)
+        if run.finished:
+            Selection(run, Backend()).begin(run.config.steps)
         else:
-            if not run.config.sim.every:
-                manifest.retire_best(run.folder.path)
             with RlJob.started(algorithm, run) as job:
                 job.train()
     return status(out)
@@ -59,7 +56,6 @@ class RlRequirements(Requirements[RlConfig]):
         self, config: RlConfig, data: Mixture, source: Checkpoint | None, earlier: RunFolder | None, trained_on: bool
     ) -> ModelMetadata:
         assert source is not None
-        tasks.select(config.sim.tasks)
         self._algorithm.check(config, data, source, trained_on)
         return source.metadata.having_seen(data)
 
@@ -129,7 +125,6 @@ class RlJob(Job):
             self._versions.publish(update)
         for later in range(step + 1, step + 2 + staleness):
             self._request(later)
-        selection.offer(self.backend, self.run, step)
 
     def step(self, step: int) -> Row:
         version, items = self._requested.pop(step)
@@ -157,20 +152,12 @@ class RlJob(Job):
         }
         return recorded | metrics | costs
 
-    def validate(self, step: int) -> Row:
+    def validate(self, step: int) -> Measures:
         def ask_actors(method: Callable[..., Any], requests: Sequence[Any]) -> list[Any]:
             # No heartbeat: the update is applied, so a signal must wait until the step has its row in the log.
             return self._fleet.gather(self._fleet.submit(method, requests, self._versions.at_least(step), urgent=True))
 
         return self._algorithm.validate(ask_actors)
-
-    def wants_save(self, step: int) -> bool:
-        return super().wants_save(step) or self.config.due(step, self.config.sim.every)
-
-    def saved(self, step: int) -> None:
-        if self.config.due(step, self.config.sim.every):
-            self.learner.call("wait")
-            selection.offer(self.backend, self.run, step)
 
     def processes(self) -> list[dict[str, Any]]:
         return [*super().processes(), *self._algorithm.processes(), *self._fleet.processes()]

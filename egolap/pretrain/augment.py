@@ -15,6 +15,8 @@ def augment(
 ) -> Float[Array, "C S S 3"]:
     """Crop, rotate and recolour pixels in [0, 255] at random. One sample's cameras get the same changes."""
     size, (chain_key, saturation_key) = images.shape[1], jax.random.split(key)
+    if config.shift:
+        images = _shift(jax.random.fold_in(key, 2), images, config.shift)
     crop = int(config.crop * size)
     steps = [augmax.RandomCrop(crop, crop), augmax.Resize(size, size)] if crop < size else []
     if config.rotation_deg:
@@ -28,3 +30,10 @@ def augment(
     grey = sum(share * images[..., channel, None] for channel, share in enumerate(LUMA))
     saturation = jax.random.uniform(saturation_key, minval=1 - config.colour, maxval=1 + config.colour)
     return 255 * jnp.clip(grey + saturation * (images - grey), 0, 1)
+
+
+def _shift(key: UInt32[Array, " 2"], images: Float[Array, "C S S 3"], most: int) -> Float[Array, "C S S 3"]:
+    """Move the images by whole pixels, and repeat their edges."""
+    size = images.shape[1]
+    rows, columns = jnp.clip(jnp.arange(size) + jax.random.randint(key, (2, 1), -most, most + 1), 0, size - 1)
+    return images[:, rows][:, :, columns]

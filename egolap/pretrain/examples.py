@@ -27,8 +27,8 @@ class Examples(NamedTuple):
     labels: Int[np.ndarray | Array, "B N"]  # the token after each of `text`
     loss_mask: Bool[np.ndarray | Array, "B N"]
     actions: Float[np.ndarray | Array, "B steps size"]
-    noise: Float[np.ndarray | Array, "B steps size"]
-    time: Float[np.ndarray | Array, " B"]
+    noise: Float[np.ndarray | Array, "B *draws steps size"]
+    time: Float[np.ndarray | Array, "B *draws"]
 
 
 class ExampleMaker:
@@ -46,21 +46,19 @@ class ExampleMaker:
     def make(self, samples: Sequence[Sample], generators: Sequence[np.random.Generator]) -> Examples:
         """Make a batch, with one generator for each sample."""
         processor = self._processor
-        observations = [processor.observation(sample) for sample in samples]
         rows = []
-        for sample, observation, action, rng in zip(
-            samples, observations, self._target.actions(samples), generators, strict=True
-        ):
+        for sample, action, rng in zip(samples, self._target.actions(samples), generators, strict=True):
             ids, loss_mask = self._text(action, self._target.reasons(sample), rng)
             blank, hidden = self._drop_cameras(sample.cameras, rng)
-            noise, time = expert.draw_flow(processor.model.expert, rng)
+            draws = [expert.draw_flow(processor.model.expert, rng) for _ in range(self._config.flow_samples)]
+            noise, time = map(np.stack, zip(*draws, strict=True))
             state_noise = rng.normal(0, self._config.augmentation.state_noise, len(sample.state))
-            prompt = processor.prompt(observation, state_noise=state_noise)
             key = rng.integers(2**32, size=2, dtype=np.uint32)
-            rows.append((ids, loss_mask, blank, hidden, noise, time, prompt, key))
-        texts, loss_masks, blanks, hiddens, noises, times, prompts, keys = zip(*rows, strict=True)
+            rows.append((ids, loss_mask, blank, hidden, noise, time, state_noise, key))
+        texts, loss_masks, blanks, hiddens, noises, times, state_noises, keys = zip(*rows, strict=True)
 
-        batch = processor.batch(observations, self._cameras, self._prompt_length, prompts)
+        observations = [processor.observation(sample) for sample in samples]
+        batch = processor.batch(observations, self._cameras, self._prompt_length, state_noise=state_noises)
         return Examples(
             observations=batch._replace(camera_mask=batch.camera_mask & ~pad(hiddens, self._cameras).values),
             blank=pad(blanks, self._cameras).values,

@@ -29,13 +29,13 @@ def example_losses(
 ) -> tuple[Float[Array, " B"], Float[Array, " B"]]:
     """Computes each example's text loss and flow loss, from one prefix of its augmented observation."""
     batch = jax.tree.map(jnp.asarray, batch)
-    pixels, camera_mask, prompt, prompt_mask = batch.observations
+    pixels, camera_mask, prompt, prompt_mask, state = batch.observations
     pixels = jax.vmap(functools.partial(augment, config.augmentation))(batch.augmentation_keys, pixels.astype(float))
     pixels *= ~batch.blank[..., None, None, None]
-    inputs = vision.observe(model.vision, weights, pixels, camera_mask, prompt, prompt_mask, remat)
+    inputs = vision.observe(model.vision, weights, pixels, camera_mask, prompt, prompt_mask, state, remat)
     prefix = trunk.encode_prefix(model.trunk, weights, inputs, remat)
 
-    text = text_loss(weights, prefix, batch, remat)
+    text = text_loss(weights, prefix, batch, remat) if config.text_weight else jnp.zeros(len(pixels))
     if not config.flow_weight:
         return text, jnp.zeros_like(text)
     if config.insulation:
@@ -45,15 +45,21 @@ def example_losses(
 
 
 def accumulate(
-    model: ModelConfig, config: SupervisedConfig, remat: bool, total: Weights, weights: Weights, batch: Examples
+    model: ModelConfig,
+    config: SupervisedConfig,
+    remat: bool,
+    total: Weights,
+    trainable: Weights,
+    batch: Examples,
+    frozen: Weights | None = None,
 ) -> tuple[Weights, dict[str, Array]]:
     """Adds one microbatch's part of the gradient of λ L_text + L_flow (Eq. 2) to `total`."""
 
-    def loss(weights: Weights) -> tuple[Array, dict[str, Array]]:
-        text, flow = example_losses(model, config, remat, weights, batch)
+    def loss(trainable: Weights) -> tuple[Array, dict[str, Array]]:
+        text, flow = example_losses(model, config, remat, (frozen or {}) | trainable, batch)
         text, flow = text.sum() / config.batch_size, flow.sum() / config.batch_size
         value = config.text_weight * text + config.flow_weight * flow
         return value, {"loss": value, "text_loss": text, "flow_loss": flow}
 
-    gradients, metrics = jax.grad(loss, has_aux=True)(weights)
+    gradients, metrics = jax.grad(loss, has_aux=True)(trainable)
     return jax.tree.map(jnp.add, total, gradients), metrics

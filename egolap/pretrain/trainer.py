@@ -9,21 +9,24 @@ import optax
 from egolap import files, process, rng
 from egolap.checkpoints import manifest, store
 from egolap.config.jobs import PretrainConfig
+from egolap.config.model import ModelConfig
 from egolap.config.supervised import UNAUGMENTED
 from egolap.data import padding
 from egolap.data.loader import Loader
 from egolap.data.mixture import Mixture
-from egolap.model import weights
+from egolap.data.observation import ObservationBatch
+from egolap.model import expert, trunk, vision, weights
 from egolap.model.layers import Weights, scope
 from egolap.pretrain import loss
 from egolap.pretrain.batches import SupervisedBatches
 from egolap.pretrain.examples import ExampleMaker, Examples
+from egolap.rollouts import EvalResult
 from egolap.runs.folder import RunFolder
 from egolap.targets.target import make_target
 from egolap.training import mesh
 from egolap.training.mesh import Mesh
 from egolap.training.setup import LearnerSetup
-from egolap.training.state import Metrics, ParameterGroup, TrainState, cast
+from egolap.training.state import Metrics, ParameterGroup, TrainState, cast, sum_gradients
 
 CURRENT = "current"  # within a checkpoint's `state`: the weights that train. Its `weights` are their average.
 
@@ -34,13 +37,22 @@ def moving_average(decay: float, average: Weights, new: Weights, step: jax.Array
     return optax.incremental_update(new, average, step_size)
 
 
+def _served_chunks(model: ModelConfig, weights: Weights, batch: ObservationBatch, noise: jax.Array) -> jax.Array:
+    prefix = trunk.encode_prefix(model.trunk, weights, vision.observe(model.vision, weights, *batch))
+    return expert.integrate(model, weights, prefix, noise)
+
+
 class Pretrainer:
     """One host of the pre-training learner. All hosts get the same calls."""
 
     def __init__(self, setup: LearnerSetup, config: PretrainConfig) -> None:
         process.keep_large_blocks()
         self._config, self._mesh = config, Mesh.for_learner(setup)
-        self._data, run, model = Mixture(setup.data), RunFolder(setup.run), setup.metadata.model
+        self._data, run, model = (
+            Mixture(setup.data, config.validation_episodes),
+            RunFolder(setup.run),
+            setup.metadata.model,
+        )
         self._processor = setup.metadata.processor(self._data, trained_on=True)
         self._saver = store.Saver(setup.run, setup.checkpoints, setup.metadata)
 
@@ -55,7 +67,7 @@ class Pretrainer:
         maker = ExampleMaker(config, self._processor, target, self._data)
         self._batches = SupervisedBatches(config, maker, loader, self._mesh, config.seed)
         # Validation sees whole, unchanged observations and the action alone.
-        plain = config.model_copy(update={"augmentation": UNAUGMENTED, "reasoning_context": 0.0})
+        plain = config.model_copy(update={"augmentation": UNAUGMENTED, "reasoning_context": 0.0, "flow_samples": 1})
         self._plain_maker = ExampleMaker(plain, self._processor, target, self._data)
 
         shardings, replicated, remat = self._mesh.shardings(current), self._mesh.replicated, setup.hardware.remat
@@ -65,6 +77,8 @@ class Pretrainer:
         )
         losses = functools.partial(loss.example_losses, model, plain, remat)
         self._losses = self._mesh.jit(losses, out_shardings=replicated)
+        self._serve = self._mesh.jit(functools.partial(_served_chunks, model), out_shardings=replicated)
+        self._metadata = setup.metadata
         blend = functools.partial(moving_average, config.ema_decay)
         self._blend = self._mesh.jit(blend, donate_argnums=0, out_shardings=shardings)
 
@@ -76,24 +90,29 @@ class Pretrainer:
         def accumulate(total: Weights, examples: Examples) -> tuple[Weights, dict[str, jax.Array]]:
             return self._accumulate(total, current, examples)
 
-        gradients, metrics = self._state.sum_gradients(accumulate, self._batches.microbatches(step))
+        gradients, metrics = sum_gradients(accumulate, self._state.zeros("model"), self._batches.microbatches(step))
         metrics |= self._state.apply(gradients, step)
         self._average = self._blend(self._average, self._state.weights, np.float32(step))
         return metrics
 
-    def validate(self) -> Metrics:
-        """Measure the losses of the averaged weights on held-out episodes."""
-        heldout, size = self._data.heldout, self._config.batch_size // self._config.microbatches
-        positions = heldout.evenly_spaced(self._config.validation.observations)
-        average, losses = cast(self._average, self._config.precision), []
+    def validate(self, positions: list[int]) -> tuple[np.ndarray, list[EvalResult]]:
+        """Run the averaged weights on these validation samples. Returns their text losses, and the other results."""
+        split, size = self._data.validation, self._config.batch_size // self._config.microbatches
+        average, parts = cast(self._average, self._config.precision), []
         for part in padding.batches(positions, size):
             filled = padding.repeat_last(part, size)
             own = [filled[row] for row in self._mesh.local_rows(size)]
             generators = [rng.generator(0, rng.Stream.VALIDATION, 0, position) for position in own]
-            examples = self._plain_maker.make([heldout[position] for position in own], generators)
-            losses.append(np.stack(self._losses(average, self._mesh.shard_batch(examples))))
-        text, flow = np.concatenate(losses, axis=1)[:, : len(positions)].mean(1).tolist()
-        return {"text_loss": text, "flow_loss": flow}
+            examples = self._plain_maker.make([split[position] for position in own], generators)
+            noise = np.stack([expert.evaluation_noise(self._metadata.model.expert, position) for position in own])
+            examples, noise = self._mesh.shard_batch((examples, noise))
+            parts.append((*self._losses(average, examples), self._serve(average, examples.observations, noise)))
+        text, flow, chunks = (np.concatenate(each)[: len(positions)] for each in zip(*parts, strict=True))
+        results = [
+            EvalResult(completions=None, flow_loss=float(loss), chunk=chunk if self._metadata.has_expert else None)
+            for loss, chunk in zip(flow, chunks, strict=True)
+        ]
+        return text, results
 
     def save(self, step: int) -> None:
         """Begin to save a checkpoint, in the background."""

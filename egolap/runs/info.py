@@ -87,8 +87,9 @@ def parse(content: bytes) -> RunInfo:
 
 
 def _migrate_format_1(fields: dict[str, Any]) -> None:
-    """Say in today's terms what such a run did, so that it resumes to the same bits."""
+    """Say in today's terms what such a run did, so that it resumes as it would have."""
     config = fields["config"]
+    config["validation_episodes"] = 0
     fields["data_order"] = {"seed": config["seed"]}
     if fields["forked_from"]:
         step = fields["forked_from"].rpartition("step-")[2]

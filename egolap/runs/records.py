@@ -1,7 +1,8 @@
 """A run's Parquet files, such as the rollouts of each step."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from etils import epath
@@ -17,6 +18,22 @@ def write_table(file: epath.Path, table: pa.Table) -> None:
     pq.write_table(table, sink, compression="zstd")
     file.parent.mkdir(exist_ok=True)
     files.write_atomic(file, sink.getvalue().to_pybytes())
+
+
+def write_columns(file: epath.Path, columns: Mapping[str, np.ndarray]) -> None:
+    """Write arrays of one length as a Parquet file."""
+    write_table(file, pa.table(dict(columns)))
+
+
+def read_columns(file: epath.Path) -> dict[str, np.ndarray]:
+    """The inverse of `write_columns`."""
+    table = read_step(file)
+    return {name: table[name].to_numpy() for name in table.column_names}
+
+
+def validation_file(run: RunFolder, step: int, observations: int) -> epath.Path:
+    """Where the measures of each of so many validation observations are, for the weights after `step`."""
+    return run.path / "validation" / f"step-{step:06d}-{observations}.parquet"
 
 
 def step_file(run: RunFolder, step: int) -> epath.Path:

@@ -33,6 +33,7 @@ def status(location: files.PathLike) -> dict[str, Any]:
         "steps": steps,
         "checkpoint_step": newest and newest.step,
         "weights_digest": newest and newest.weights_digest,
+        "best_step": max(manifest.saved_steps(run.path / manifest.BEST), default=None),
         "seconds_per_step": pace,
         "seconds_left": pace and round(pace * max(0, steps - step), 1),
         "processes": json.loads((run.path / PROCESSES).read_bytes()) if listed else [],

@@ -71,19 +71,31 @@ def cast(weights: Mapping[str, Any], precision: str) -> dict[str, Any]:
     return {name: weight.astype(precision) for name, weight in weights.items()}
 
 
+def sum_gradients(
+    accumulate: Callable[[Weights, Any], tuple[Weights, dict[str, Array]]], total: Weights, microbatches: Iterable[Any]
+) -> tuple[Weights, Metrics]:
+    """Sum gradients and metrics. `accumulate(total, microbatch)` adds one microbatch's gradient to `total`."""
+    parts = []
+    for microbatch in microbatches:
+        total, metrics = accumulate(total, microbatch)
+        parts.append(jax.device_get(metrics))
+    return total, {name: sum(float(part[name]) for part in parts) for name in parts[0]}
+
+
 class TrainState:
     """Holds the trainable weights and their optimiser states, sharded alike over the mesh."""
 
     def __init__(self, groups: Mapping[str, ParameterGroup], weights: Weights, saved: Weights, mesh: Mesh) -> None:
         """`saved` holds what `optimizer_arrays` returned, or nothing for a new run."""
         self.groups = groups
-        self._zeros = jax.jit(optax.tree.zeros_like, out_shardings=mesh.shardings(weights), keep_unused=True)
+        self._zeros: dict[str, Callable[..., Any]] = {}
         self._states: dict[str, GroupState] = {}
         self._updates: dict[str, Callable[..., Any]] = {}
         for name, group in groups.items():
             state = _initial_state(name, group, {key: weights[key] for key in group.layout}, saved, mesh)
             shardings = mesh.shardings(state), mesh.replicated
             self._states[name] = state
+            self._zeros[name] = jax.jit(optax.tree.zeros_like, out_shardings=shardings[0].weights, keep_unused=True)
             self._updates[name] = mesh.jit(functools.partial(update, group), donate_argnums=0, out_shardings=shardings)
 
     @property
@@ -91,15 +103,11 @@ class TrainState:
         """The master weights of all groups. The next `apply` overwrites them."""
         return {name: weight for state in self._states.values() for name, weight in state.weights.items()}
 
-    def sum_gradients(
-        self, accumulate: Callable[[Weights, Any], tuple[Weights, dict[str, Array]]], microbatches: Iterable[Any]
-    ) -> tuple[Weights, Metrics]:
-        """Sum gradients and metrics. `accumulate(total, microbatch)` adds one microbatch's gradient to `total`."""
-        total, parts = self._zeros(self.weights), []
-        for microbatch in microbatches:
-            total, metrics = accumulate(total, microbatch)
-            parts.append(jax.device_get(metrics))
-        return total, {name: sum(float(part[name]) for part in parts) for name in parts[0]}
+    def zeros(self, *groups: str) -> Weights:
+        """A float32 gradient of zeros for the weights of these groups."""
+        return {
+            name: zero for group in groups for name, zero in self._zeros[group](self._states[group].weights).items()
+        }
 
     def apply(self, gradients: Weights, step: int) -> Metrics:
         """Update each group that has gradients. The metrics of all but the first are prefixed with its name."""

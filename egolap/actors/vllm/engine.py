@@ -58,7 +58,7 @@ class Engine:
         self._torch, self._vllm, self._sampling = torch, vllm, settings.sampling
         self._dtype = engine_dtype(settings)
         self._marker = [token for token in marker if token != REPEAT_LAST_PROMPT_TOKEN]
-        longest = len(CAMERAS) * model.vision.patches + MAX_PROMPT_TOKENS + len(marker) + settings.sampling.limit
+        longest = model.vision.tokens(len(CAMERAS)) + MAX_PROMPT_TOKENS + len(marker) + settings.sampling.limit
         hf_config = paligemma.text_config(model.trunk) | {
             "architectures": ["PrefixGemma"],
             "marker_tokens": len(self._marker),

@@ -1,0 +1,68 @@
+"""Supervised training beside RL: the pre-training loss on demonstrations, at each step."""
+
+import functools
+from dataclasses import dataclass
+
+from egolap.checkpoints.manifest import ModelMetadata
+from egolap.config.supervised import CoTrainingConfig
+from egolap.config.target import TargetConfig
+from egolap.data.loader import Loader
+from egolap.data.mixture import Mixture
+from egolap.learner.weights import LearnerWeights
+from egolap.model import weights as layouts
+from egolap.model.layers import Weights
+from egolap.pretrain import loss
+from egolap.pretrain.batches import SupervisedBatches
+from egolap.pretrain.examples import ExampleMaker, Examples
+from egolap.targets.target import make_target
+from egolap.training.mesh import Mesh
+from egolap.training.state import Metrics, ParameterGroup, sum_gradients
+
+
+@dataclass(frozen=True, kw_only=True)
+class CoTrainingSettings:
+    config: CoTrainingConfig
+    data: str
+    validation_episodes: int
+    seed: int
+    remat: bool
+
+
+class CoTraining:
+    """Trains the expert, and optionally the vision encoder, as parameter groups of their own.
+
+    The trunk gets a gradient only from a text loss, or from a flow loss without insulation. Otherwise its weights are
+    the same, to the bit, as without any of this.
+    """
+
+    def __init__(self, settings: CoTrainingSettings, metadata: ModelMetadata, mesh: Mesh) -> None:
+        self._config = config = settings.config
+        self._model = metadata.model
+        data = Mixture(settings.data, settings.validation_episodes)
+        processor = metadata.processor(data, trained_on=True)
+        maker = ExampleMaker(config, processor, make_target(TargetConfig(), processor, ""), data)
+        self._batches = SupervisedBatches(config, maker, Loader(data.train, settings.seed), mesh, settings.seed)
+        accumulate = functools.partial(loss.accumulate, metadata.model, config, settings.remat)
+        self._accumulate = mesh.jit(accumulate, mostly_prefix=True, donate_argnums=0)
+
+    def parameter_groups(self) -> dict[str, ParameterGroup]:
+        trains = {"expert": self._config.flow_weight > 0, "vision": self._config.vision}
+        optimizer = self._config.optimizer
+        return {
+            part: ParameterGroup.adamw(layouts.part(self._model, part), optimizer) for part in trains if trains[part]
+        }
+
+    def add_gradients(self, step: int, trunk_gradients: Weights, weights: LearnerWeights) -> tuple[Weights, Metrics]:
+        """Add the step's supervised gradients to those that RL gave the trunk."""
+        total = weights.state.zeros(*self.parameter_groups())
+        if self._config.reaches_trunk:
+            total |= trunk_gradients
+        everything = weights.frozen("vision") | weights.frozen("trunk") | weights.frozen("expert") | weights.trainable
+        trainable = {name: everything.pop(name) for name in total}
+
+        def accumulate(total: Weights, examples: Examples) -> tuple[Weights, dict]:
+            return self._accumulate(total, trainable, examples, everything)
+
+        total, metrics = sum_gradients(accumulate, total, self._batches.microbatches(step))
+        del metrics["loss"]  # that name is the RL loss's
+        return trunk_gradients | total, metrics
