@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from egolap import rng
-from egolap.actors.replica import Replica, completions_of
+from egolap.actors.replica import Replica, arm_counts, completions_of
 from egolap.actors.requests import EvalRequest
 from egolap.model import decoding, expert, trunk
 from egolap.rollouts import EvalResult
@@ -38,7 +38,7 @@ class Evaluator:
         shape = 1 + request.samples, replica.settings.sampling.limit
         uniforms = np.stack([generator.random(shape, np.float32) for generator in generators])
         uniforms[:, 0] = decoding.GREEDY
-        decoded = replica.decode(prefix, uniforms)
+        decoded = replica.decode(prefix, uniforms, arm_counts(request.observations))
         return [
             EvalResult(completions=completions_of(decoded, row), chunk=chunks[row], flow_loss=loss)
             for row, loss in enumerate(losses)

@@ -12,8 +12,10 @@ from jaxtyping import Float
 
 from egolap.actors.requests import SamplerSettings
 from egolap.checkpoints import manifest, store
+from egolap.config.model import ARM_STATE
 from egolap.data import padding
 from egolap.data.observation import Observation, ObservationBatch
+from egolap.language.automaton import build_automaton
 from egolap.language.tokens import EOS
 from egolap.model import decoding, trunk, vision
 from egolap.model.layers import Weights
@@ -34,6 +36,7 @@ class Replica:
         self.metadata = checkpoint.metadata
         self.processor = self.metadata.model_copy(update={"embodiments": settings.robots}).processor()
         self.marker = self.processor.tokenizer.marker(settings.sampling.mode)
+        self.automaton = build_automaton(self.processor.tokenizer, settings.sampling)
         self.mesh = Mesh.create("sampler", settings.hardware)
         self.version: sync.Version | None = None
         self._stored = store.Stored(checkpoint.folder / manifest.WEIGHTS)
@@ -46,7 +49,11 @@ class Replica:
         self.concatenate = self.mesh.jit(lambda parts: jax.tree.map(lambda *x: jnp.concatenate(x), *parts))
         stop = NEVER if sampling.ignore_eos else EOS
         options: dict[str, Any] = {"temperature": sampling.temperature, "stop": stop, "merge": sampling.merge}
-        self._decode = self.mesh.jit(functools.partial(decoding.decode, model.trunk, **options))
+        decode = functools.partial(decoding.decode, model.trunk, **options)
+        self._decode = self.mesh.jit(decode)
+        self._decode_under_grammar = self.mesh.jit(
+            lambda starts, *arguments: decode(*arguments, automaton=self.automaton, starts=starts)
+        )
 
     def load(self, update: sync.WeightUpdate) -> None:
         """Take the learner's new weights."""
@@ -84,15 +91,28 @@ class Replica:
         weights = self.reference("vision") if reference else self.current("vision")
         return self._observe(weights, *self.mesh.shard_batch(batch))
 
-    def decode(self, prefix: trunk.Prefix, uniforms: Float[np.ndarray, "B G T"]) -> decoding.Decoded:
-        """Draw completions from the latest weights, with one uniform number for each token."""
+    def decode(
+        self, prefix: trunk.Prefix, uniforms: Float[np.ndarray, "B G T"], arms: Sequence[int] | None = None
+    ) -> decoding.Decoded:
+        """Draw completions from the latest weights, with one uniform number for each token.
+
+        `sampling.grammar` applies only if each row's number of `arms` is given; see `arm_counts`.
+        """
         marker = np.array(self.marker, np.int32)
         filled = self.mesh.shard_batch(self.fill(uniforms))
-        return jax.device_get(self._decode(self.current("trunk"), prefix, marker, filled))
+        if self.automaton is None or arms is None:
+            return jax.device_get(self._decode(self.current("trunk"), prefix, marker, filled))
+        starts = self.mesh.shard_batch(self.fill(self.automaton.start(arms)))
+        return jax.device_get(self._decode_under_grammar(starts, self.current("trunk"), prefix, marker, filled))
 
     def fill(self, rows: Any) -> Any:
         """Fill arrays to a whole request, by repeating their last row."""
         return jax.tree.map(lambda x: x[padding.padded_indices(len(x), self.settings.request_size)], rows)
+
+
+def arm_counts(observations: Sequence[Observation]) -> list[int]:
+    """The number of arms in each observation."""
+    return [len(observation.state) // ARM_STATE for observation in observations]
 
 
 def split_rows(rows: Rows, size: int) -> list[Rows]:

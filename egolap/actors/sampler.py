@@ -11,7 +11,7 @@ from jaxtyping import Float, Shaped
 
 from egolap import rng, wire
 from egolap.actors.evaluator import Evaluator
-from egolap.actors.replica import Replica, completions_of, split_rows
+from egolap.actors.replica import Replica, arm_counts, completions_of, split_rows
 from egolap.actors.requests import EvalRequest, RolloutRequest, SamplerSettings
 from egolap.data import padding
 from egolap.data.observation import ObservationBatch
@@ -37,7 +37,10 @@ class Sampler:
         self._cache: dict[str, FrozenPass] = {}
         self._cache_bytes_left = settings.sampling.reuse_gib * 2**30
         score = functools.partial(
-            tree.score, self._replica.metadata.model.trunk, temperature=settings.sampling.temperature
+            tree.score,
+            self._replica.metadata.model.trunk,
+            temperature=settings.sampling.temperature,
+            automaton=self._replica.automaton,
         )
         self._score = self._replica.mesh.jit(score)
 
@@ -88,7 +91,7 @@ class Sampler:
         """Draw the completions. A back end reads the observations from `inputs`, or from `features` and `prompts`."""
         shape = self._settings.sampling.group_size, self._settings.sampling.limit
         uniforms = np.stack([generator.random(shape, np.float32) for generator in self._generators(request)])
-        return self._replica.decode(self._policy_prefix(request, inputs), uniforms)
+        return self._replica.decode(self._policy_prefix(request, inputs), uniforms, arm_counts(request.observations))
 
     def _policy_prefix(self, request: RolloutRequest, inputs: trunk.PrefixInputs) -> trunk.Prefix:
         return self._replica.encode(self._replica.current("trunk"), inputs)
@@ -125,7 +128,7 @@ class Sampler:
         scored = []
         for own_prefixes, part in parts:
             tokens, lengths = np.asarray(part.tokens), np.asarray(part.lengths)
-            packed = tree.pack(replica.marker, tokens, lengths, scoring.chunk_tokens, sampling.merge)
+            packed = tree.pack(replica.marker, tokens, lengths, scoring.chunk_tokens, sampling.merge, replica.automaton)
             prefix = replica.concatenate(own_prefixes)
             scored.append(self._score(replica.reference("trunk"), prefix, replica.mesh.shard_batch(packed)))
         return np.concatenate(scored)

@@ -19,6 +19,8 @@ class SamplingConfig(Settings):
     """Room for the action. A completion without EOS by the limit is invalid."""
     reasoning_tokens: Annotated[int, Field(ge=1, le=4096)] = 128
     """Further room in reasoning mode."""
+    grammar: bool = False
+    """Sample only tokens that the grammar allows, so that every completion is valid. Log-probs are renormalised."""
     ignore_eos: bool = False
     """Always draw to the limit. For benchmarks: no such completion is valid."""
     batch: PositiveInt = 1

@@ -158,6 +158,10 @@ class GrpoConfig(RlConfig):
             )
         if self.sampling.backend == "vllm" and (self.sampler.devices > 1 or self.sampler.device == "tpu"):
             raise ValueError("each vLLM actor takes one GPU; set sampler.device=gpu and sampler.devices=1")
+        if self.sampling.grammar and self.sampling.backend == "vllm":
+            raise ValueError("the vLLM back end cannot sample under the grammar; set sampling.grammar=false")
+        if self.sampling.grammar and self.sampling.ignore_eos:
+            raise ValueError("sampling.ignore_eos draws past the grammar's end; set sampling.grammar=false")
         return self
 
     def _can_share_prefix(self) -> bool:

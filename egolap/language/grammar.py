@@ -65,15 +65,24 @@ def write(motion: Motion, grippers: Grippers, conventions: Conventions) -> str:
     return ". ".join(f"{label} {clause}" for label, clause in zip(ARM_LABELS, clauses, strict=True))
 
 
+def grid_step(axis: Axis, conventions: Conventions) -> float:
+    """Returns the step to which the writer rounds an axis."""
+    return conventions.translation_step_cm if axis.unit == "cm" else conventions.rotation_step_deg
+
+
+def write_magnitude(magnitude: float) -> str:
+    """Writes a number with at most six decimals, and no trailing zeros."""
+    return f"{magnitude:.6f}".rstrip("0").rstrip(".")
+
+
 def _write_clause(arm: list[float], open_now: bool | None, conventions: Conventions) -> str:
     phrases = []
     for axis in AXES:
-        step = conventions.translation_step_cm if axis.unit == "cm" else conventions.rotation_step_deg
+        step = grid_step(axis, conventions)
         amount = round(arm[axis.column] / step) * step
         if amount:
             direction = axis.positive if amount > 0 else axis.negative
-            magnitude = f"{abs(amount):.6f}".rstrip("0").rstrip(".")
-            phrases.append(f"{direction} {magnitude} {axis.unit}")
+            phrases.append(f"{direction} {write_magnitude(abs(amount))} {axis.unit}")
     opens = arm[GRIPPER] >= 0.5
     if conventions.maintain_gripper and opens == open_now:
         phrases.append(MAINTAIN)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from egolap.config.grpo import LossConfig
 from egolap.config.model import TrunkConfig
 from egolap.data.padding import pad
+from egolap.language.automaton import Automaton
 from egolap.learner import loss
 from egolap.model import tree, trunk
 from egolap.model.layers import KV, Weights
@@ -78,26 +79,28 @@ def accumulate(
     batch: Microbatch,
     on_policy: Bool[Array, ""],
     encoded: trunk.PrefixVjp | None = None,
+    automaton: Automaton | None = None,
 ) -> tuple[Weights, dict[str, Array]]:
     """Add the gradient of the microbatch's GRPO loss to `total`, in float32.
 
     Blocks of completion tokens are differentiated one after another against the prefix's keys and values. The
     cotangents of those add up, and go back through the prefix together. `encoded` is the prefix's forward pass, if
-    that has been run already.
+    that has been run already. `automaton` is the grammar that the completions were sampled and packed under, if any.
     """
     prefix, vjp = encoded or trunk.encode_for_gradient(model, remat, trainable, frozen, batch.inputs)
 
-    def block_loss(trainable: Weights, layers: tuple[KV, ...], block: tree.Chunk) -> tuple[Array, dict[str, Array]]:
+    def block_loss(trainable: Weights, layers: tuple[KV, ...], index: Array) -> tuple[Array, dict[str, Array]]:
         weights = frozen | trainable
+        block, allowed = batch.tree.chunk(index), batch.tree.allowed(index, automaton)
         logprobs = tree.score_chunk(
-            model, weights, prefix._replace(layers=layers), block, batch.tree.tokens, temperature, remat
+            model, weights, prefix._replace(layers=layers), block, batch.tree.tokens, temperature, remat, allowed
         )
         in_block = block.nodes >= 0
         tokens = batch.tokens._replace(loss_weights=batch.tokens.loss_weights * in_block)
         return loss.grpo_loss(config, logprobs, tokens, on_policy)
 
     def add_block(index: Array, sums: tuple) -> tuple:
-        gradients = jax.grad(block_loss, (0, 1), has_aux=True)(trainable, prefix.layers, batch.tree.chunk(index))
+        gradients = jax.grad(block_loss, (0, 1), has_aux=True)(trainable, prefix.layers, index)
         return jax.tree.map(jnp.add, sums, gradients)
 
     no_cotangents = jax.tree.map(lambda x: jnp.zeros(x.shape), prefix.layers)

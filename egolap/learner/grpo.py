@@ -13,6 +13,7 @@ from egolap.config.grpo import LossConfig, SamplingConfig, UpdateConfig
 from egolap.config.optimizer import GrpoOptimizerConfig
 from egolap.data import padding
 from egolap.errors import JobError
+from egolap.language.automaton import build_automaton
 from egolap.learner import gradients, loss
 from egolap.learner.cotraining import CoTraining, CoTrainingSettings
 from egolap.learner.gradients import Microbatch
@@ -51,16 +52,19 @@ class GrpoObjective(Objective[GroupBatch]):
         self._layout = trained_by_grpo(metadata.model, settings.lora_rank)
         self._microbatch_size = settings.update.batch * mesh.size
         sampling, model = settings.sampling, metadata.model.trunk
-        marker = metadata.processor().tokenizer.marker(sampling.mode)
+        tokenizer = metadata.processor().tokenizer
+        marker, automaton = tokenizer.marker(sampling.mode), build_automaton(tokenizer, sampling)
         self._pack = functools.partial(
-            tree.pack, marker, chunk_tokens=settings.update.chunk_tokens, merge=sampling.merge
+            tree.pack, marker, chunk_tokens=settings.update.chunk_tokens, merge=sampling.merge, automaton=automaton
         )
 
-        accumulate = functools.partial(gradients.accumulate, model, settings.loss, sampling.temperature, settings.remat)
+        accumulate = functools.partial(
+            gradients.accumulate, model, settings.loss, sampling.temperature, settings.remat, automaton=automaton
+        )
         shardings = {name: mesh.sharding(tensor.shape) for name, tensor in self._layout.items()}
         self._accumulate = mesh.jit(accumulate, donate_argnums=0, out_shardings=(shardings, mesh.replicated))
         self._encode = mesh.jit(functools.partial(trunk.encode_prefix, model))
-        score = functools.partial(tree.score, model, temperature=sampling.temperature)
+        score = functools.partial(tree.score, model, temperature=sampling.temperature, automaton=automaton)
         self._score = mesh.jit(score, out_shardings=mesh.batch)
         self._mismatch = mesh.jit(loss.sampler_mismatch, out_shardings=mesh.replicated)
         self._supervised = CoTraining(settings.supervised, metadata, mesh) if settings.supervised else None

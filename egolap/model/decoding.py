@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from egolap.config.model import TrunkConfig
+from egolap.language.automaton import Automaton
 from egolap.language.tokens import EOS, PAD
 from egolap.model import trunk
-from egolap.model.layers import KV, Weights
+from egolap.model.layers import KV, MASKED, Weights
 
 GREEDY = -1.0  # in place of a uniform number: take the likeliest token
 VOCABULARY_BLOCK = 128
@@ -38,6 +39,7 @@ class _LoopState(NamedTuple):
     cache: Layers  # with transposed keys
     representatives: Int[Array, "B G"]  # for each completion, the first one that has the same tokens so far
     t: Int[Array, ""]
+    grammar_states: Int[Array, "B G"]  # the automaton's, if there is one
 
 
 def decode(
@@ -49,6 +51,8 @@ def decode(
     temperature: float,
     stop: int = EOS,
     merge: bool = True,
+    automaton: Automaton | None = None,
+    starts: Int[Array, " B"] | None = None,
 ) -> Decoded:
     """Samples G completions of up to T tokens for each observation.
 
@@ -61,11 +65,14 @@ def decode(
         temperature: divides the logits, for the returned log-probs too.
         stop: the token that ends a completion.
         merge: whether duplicates run as one row. If not, as for a baseline, every step runs the whole group.
+        automaton: if given, each token is drawn from those that it allows, and log-probs are renormalised over them.
+        starts: the automaton's first state for each observation, which must come with it.
     """
     batch, group, max_tokens = uniforms.shape
     prefix = prefix.for_text(marker[:1])
     cache_length = len(marker) + max_tokens - 1
     row_counts = _row_counts(group) if merge else [group]
+    automaton = jax.tree.map(jnp.asarray, automaton)
 
     def forward(tokens: Int[Array, "B R N"], slot: Array | int, past: trunk.Cache | None) -> tuple[Array, Layers]:
         """Returns the logits that follow `tokens`, and their keys and values."""
@@ -77,16 +84,18 @@ def decode(
     def sample_next(row_count: int, state: _LoopState, active: Bool[Array, "B G"]) -> tuple[Sampled, Layers]:
         """Returns each completion's next token, and the keys and values of its last, from `row_count` rows."""
         slot = len(marker) + state.t - 1
-        last, cache = state.out.tokens[:, :, state.t - 1], state.cache
+        last, cache, grammar_states = state.out.tokens[:, :, state.t - 1], state.cache, state.grammar_states
         rows = jnp.broadcast_to(jnp.arange(group), (batch, group))  # the row that serves each completion
         if row_count < group:
             running = jnp.argsort(~active, stable=True)[:, :row_count]
             row_of_active = jnp.cumsum(active, axis=1) - 1
             rows = jnp.clip(_gather(row_of_active, state.representatives), 0, row_count - 1)
             last, cache = _gather(last, running), _gather_rows(cache, running)
+            grammar_states = _gather(grammar_states, running)
         inputs = last[..., None]
         past = trunk.Cache(_transpose_keys(cache), filled=jnp.arange(cache_length) < slot)
         logits, new_kv = forward(inputs, slot, past)
+        logits = _constrain(logits, automaton, grammar_states, state.t)
         return jax.vmap(draw)(logits, rows, uniforms[:, :, state.t]), _gather_rows(new_kv, rows)
 
     def step(state: _LoopState) -> _LoopState:
@@ -95,7 +104,7 @@ def decode(
         branches = [functools.partial(sample_next, row_count) for row_count in row_counts]
         sampled, new_kv = jax.lax.switch(smallest_that_fits, branches, state, active)
         cache = _write_cache(state.cache, new_kv, len(marker) + state.t - 1)
-        return _append(state._replace(cache=cache), sampled, stop)
+        return _append(state._replace(cache=cache), sampled, stop, automaton)
 
     def unfinished(state: _LoopState) -> Bool[Array, ""]:
         return (state.t < max_tokens) & ~state.out.finished.all()
@@ -107,9 +116,13 @@ def decode(
     padding = jnp.zeros((batch, group, max_tokens), jnp.int32)
     zeros = jnp.zeros((batch, group), jnp.int32)
     out = Decoded(tokens=padding, logprobs=padding.astype(jnp.float32), lengths=zeros, finished=zeros.astype(bool))
+    grammar_states = zeros if starts is None else zeros + starts[:, None]
+    logits = _constrain(logits, automaton, grammar_states[:, :1], jnp.int32(0))
     sampled = jax.vmap(draw)(logits, zeros, uniforms[:, :, 0])
-    state = _LoopState(out, _gather_rows(cache, zeros), representatives=zeros, t=jnp.int32(0))
-    return jax.lax.while_loop(unfinished, step, _append(state, sampled, stop)).out
+    state = _LoopState(
+        out, _gather_rows(cache, zeros), representatives=zeros, t=jnp.int32(0), grammar_states=grammar_states
+    )
+    return jax.lax.while_loop(unfinished, step, _append(state, sampled, stop, automaton)).out
 
 
 def _row_counts(group: int) -> list[int]:
@@ -118,7 +131,16 @@ def _row_counts(group: int) -> list[int]:
     return [*partial, group]
 
 
-def _append(state: _LoopState, sampled: Sampled, stop: int) -> _LoopState:
+def _constrain(
+    logits: Float[Array, "B R V"], automaton: Automaton | None, states: Int[Array, "B R"], position: Int[Array, ""]
+) -> Float[Array, "B R V"]:
+    """Masks the logits of the tokens that the automaton, if there is one, does not allow."""
+    if automaton is None:
+        return logits
+    return jnp.where(automaton.allowed(states, position, jnp.arange(logits.shape[-1])), logits, MASKED)
+
+
+def _append(state: _LoopState, sampled: Sampled, stop: int, automaton: Automaton | None) -> _LoopState:
     """Adds a token to each unfinished completion, and finds which completions are still duplicates."""
     out, representatives = state.out, state.representatives
     tokens = jnp.where(out.finished, PAD, sampled[0])
@@ -131,7 +153,8 @@ def _append(state: _LoopState, sampled: Sampled, stop: int) -> _LoopState:
         lengths=out.lengths + ~out.finished,
         finished=out.finished | (tokens == stop),
     )
-    return _LoopState(out, state.cache, duplicates.argmax(-1), state.t + 1)
+    grammar_states = state.grammar_states if automaton is None else automaton.step(state.grammar_states, tokens)
+    return _LoopState(out, state.cache, duplicates.argmax(-1), state.t + 1, grammar_states)
 
 
 def _transpose_keys(layers: Layers) -> Layers:

@@ -1,15 +1,17 @@
 """The language-model head, for given tokens. A large vocabulary is taken in blocks, in the backward pass too."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from egolap.model import trunk
 from egolap.model.layers import MASKED, Weights
 
 BLOCK_ROWS = 32_768
+Allowed = Callable[[Int[Array, " V"]], Bool[Array, "B N V"]]  # which of some token ids may follow each state
 
 
 def logprobs(
@@ -18,8 +20,12 @@ def logprobs(
     nodes: Int[Array, "B *shape"],
     tokens: Int[Array, "B *shape"],
     temperature: float = 1.0,
+    allowed: Allowed | None = None,
 ) -> Float[Array, "B *shape"]:
-    """Computes log softmax(E h / temperature)[token], where E is the embedding table and h is `states[node]`."""
+    """Computes log softmax(E h / temperature)[token], where E is the embedding table and h is `states[node]`.
+
+    If `allowed` is given, each state's softmax is over the tokens that it allows.
+    """
     table = weights["trunk.embedding"]
     block_count = math.ceil(len(table) / BLOCK_ROWS)
     block_size = math.ceil(len(table) / block_count)
@@ -31,6 +37,8 @@ def logprobs(
         logits = trunk.logits({"trunk.embedding": embeddings}, states) / temperature
         if padding:
             logits += jnp.where(first_id + jnp.arange(block_size) < len(table), 0.0, MASKED)
+        if allowed is not None:
+            logits = jnp.where(allowed(first_id + jnp.arange(block_size)), logits, MASKED)
         columns = jnp.clip(tokens - first_id, 0, block_size - 1)
         token_logits = jax.vmap(lambda each, node, column: each[node, column])(logits, nodes, columns)
         in_block = (first_id <= tokens) & (tokens < first_id + block_size)

@@ -4,6 +4,7 @@ Sorted completions fill rows as tries: a common beginning is one set of nodes, a
 nodes. Rows keep the attention among text tokens small; only a path that spans two rows is computed twice.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -14,11 +15,19 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from egolap.config.model import TrunkConfig
+from egolap.language.automaton import Automaton
 from egolap.model import head, trunk
 from egolap.model.layers import Weights
 
 ROW_TOKENS = 96
 Path = tuple[list[int], int]  # the input tokens of a completion, and its index in the group
+
+
+class GrammarNodes(NamedTuple):
+    """For each node, the automaton's state, and the position in the completion of the token that the node predicts."""
+
+    states: Int[np.ndarray | Array, "B chunks nodes"]
+    positions: Int[np.ndarray | Array, "B chunks nodes"]
 
 
 class Chunk(NamedTuple):
@@ -39,10 +48,18 @@ class Tree(NamedTuple):
     chunks: Chunk  # stacked on axis 1
     used: Int[np.ndarray | Array, " B"]
     tokens: Int[np.ndarray | Array, "B G T"]
+    grammar: GrammarNodes | None = None
 
     def chunk(self, index: Int[Array, ""]) -> Chunk:
         """Returns one chunk of each observation."""
         return jax.tree.map(lambda part: part[:, index], self.chunks)
+
+    def allowed(self, index: Int[Array, ""], automaton: Automaton | None) -> head.Allowed | None:
+        """Returns which tokens may follow each node of one chunk, under the automaton that it was packed with."""
+        if self.grammar is None:
+            return None
+        states, positions = (part[:, index] for part in self.grammar)
+        return functools.partial(Automaton.allowed, jax.tree.map(jnp.asarray, automaton), states, positions)
 
 
 def pack(
@@ -51,6 +68,7 @@ def pack(
     lengths: Int[np.ndarray, "B G"],
     chunk_tokens: int,
     merge: bool = True,
+    automaton: Automaton | None = None,
 ) -> Tree:
     """Packs each group of completions into a tree.
 
@@ -60,6 +78,7 @@ def pack(
         lengths: their lengths. One of length zero is left out.
         chunk_tokens: about how many nodes a chunk holds.
         merge: whether common beginnings are deduplicated. If not, as for a baseline, each completion has its own row.
+        automaton: the grammar that the completions were sampled under, if any. Score the tree with the same one.
     """
     batch, group, max_tokens = tokens.shape
     longest = len(marker) + max_tokens - 1  # the last token is predicted, but is no input
@@ -80,7 +99,20 @@ def pack(
             ends[b, chunk, row, slots] = slots[-1] + 1  # later paths through a node end later
             nodes[b, chunk, g, : lengths[b, g]] = row * width + slots[len(marker) - 1 :]
             used[b] = max(used[b], chunk + 1)
-    return Tree(Chunk(inputs, depths, ends, nodes), used, tokens)
+    chunks = Chunk(inputs, depths, ends, nodes)
+    grammar = None if automaton is None else _grammar_nodes(chunks, automaton.trace(tokens, lengths))
+    return Tree(chunks, used, tokens, grammar)
+
+
+def _grammar_nodes(chunks: Chunk, token_states: Int[np.ndarray, "B G T"]) -> GrammarNodes:
+    """Gives each node the state before the tokens that it predicts. These have one history, and so one state."""
+    b, chunk, g, t = np.nonzero(chunks.nodes >= 0)
+    node = chunks.nodes[b, chunk, g, t]
+    batch, count, rows, width = chunks.tokens.shape
+    states, positions = np.zeros((2, batch, count, rows * width), np.int32)
+    states[b, chunk, node] = token_states[b, g, t]
+    positions[b, chunk, node] = t
+    return GrammarNodes(states, positions)
 
 
 def _row_width(longest: int, chunk_tokens: int) -> int:
@@ -138,6 +170,7 @@ def score_chunk(
     tokens: Int[np.ndarray | Array, "B G T"],
     temperature: float,
     remat: bool = False,
+    allowed: head.Allowed | None = None,
 ) -> Float[Array, "B G T"]:
     """Computes the log-probs of the completion tokens that this chunk predicts, and zero for the others."""
     inputs, depths, ends, nodes = map(jnp.asarray, chunk)
@@ -147,16 +180,22 @@ def score_chunk(
     states, _ = trunk.run_text(weights, prefix.for_text(inputs[:, 0, 0]), inputs, depths, ancestors, remat=remat)
     states = states.reshape(len(states), -1, config.width)
     in_chunk = nodes >= 0
-    logprobs = head.logprobs(weights, states, jnp.maximum(nodes, 0), jnp.asarray(tokens), temperature)
+    logprobs = head.logprobs(weights, states, jnp.maximum(nodes, 0), jnp.asarray(tokens), temperature, allowed)
     return jnp.where(in_chunk, logprobs, 0.0)
 
 
 def score(
-    config: TrunkConfig, weights: Weights, prefix: trunk.Prefix, tree: Tree, temperature: float
+    config: TrunkConfig,
+    weights: Weights,
+    prefix: trunk.Prefix,
+    tree: Tree,
+    temperature: float,
+    automaton: Automaton | None = None,
 ) -> Float[Array, "B G T"]:
     """Computes the log-probs of all completion tokens, and zero past each completion's end."""
 
     def add(index: Int[Array, ""], logprobs: Float[Array, "B G T"]) -> Float[Array, "B G T"]:
-        return logprobs + score_chunk(config, weights, prefix, tree.chunk(index), tree.tokens, temperature)
+        chunk, allowed = tree.chunk(index), tree.allowed(index, automaton)
+        return logprobs + score_chunk(config, weights, prefix, chunk, tree.tokens, temperature, allowed=allowed)
 
     return jax.lax.fori_loop(0, tree.used.max(), add, jnp.zeros(tree.tokens.shape))
