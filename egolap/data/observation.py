@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, UInt8
+from jaxtyping import Bool, Float, Int, Shaped
 
 from egolap.data.episode import Camera
 
@@ -26,8 +26,9 @@ class Observation:
 class ObservationBatch(NamedTuple):
     """Observations as the model takes them. The masks are false for absent cameras and for padding."""
 
-    pixels: UInt8[np.ndarray, "B C S S 3"]
+    pixels: Shaped[Any, "B C S S 3"]  # uint8, or floats from 0 to 255 once augmented
     camera_mask: Bool[np.ndarray, "B C"]
     prompt: Int[np.ndarray, "B L"]
     prompt_mask: Bool[np.ndarray, "B L"]
     state: Float[np.ndarray, "B state"] | None = None  # normalised; only for a model with a state token
+    instruction: Int[np.ndarray, "B L"] | None = None  # its tokens alone; only for a model with keypoints

@@ -20,7 +20,7 @@ from egolap.data.mixture import ConcatenatedSplit
 from egolap.data.observation import Observation, ObservationBatch
 from egolap.data.padding import pad
 from egolap.language import grammar
-from egolap.language.prompt import Frame, write_prompt
+from egolap.language.prompt import Frame, clean, write_prompt
 from egolap.language.tokens import MAX_PROMPT_TOKENS, Tokenizer
 from egolap.rollouts import Target
 
@@ -70,10 +70,13 @@ class Processor:
         noisy = list(zip(observations, state_noise or [0] * len(observations), strict=True))
         pixels = pad([self.pixels(each) for each in observations], cameras)
         tokens = pad(prompts or [self.prompt(each, state_noise=noise) for each, noise in noisy], prompt_length)
-        state = None
+        state = instructions = None
         if self.model.vision.state_token:
             state = pad([(self._state(each) + noise).astype(np.float32) for each, noise in noisy], STATE_SIZE).values
-        return ObservationBatch(pixels.values, pixels.mask, tokens.values, tokens.mask, state)
+        if self.model.vision.keypoints:
+            length = tokens.values.shape[1]
+            instructions = pad([self._instruction(each)[:length] for each in observations], length).values
+        return ObservationBatch(pixels.values, pixels.mask, tokens.values, tokens.mask, state, instructions)
 
     def pixels(self, observation: Observation) -> UInt8[np.ndarray, "C S S 3"]:
         """The letterboxed images of the cameras that are there, in a fixed order."""
@@ -133,6 +136,9 @@ class Processor:
         state = np.zeros(0) if self.model.vision.state_token else self._state(observation) + state_noise
         wording = self.tokenizer.conventions.prompt
         return write_prompt(observation.instruction, frame or self.robot(observation).frame, state, wording)
+
+    def _instruction(self, observation: Observation) -> list[int]:
+        return self.tokenizer.encode(f" {clean(observation.instruction).rstrip('.')}")
 
     def _state(self, observation: Observation) -> Float[np.ndarray, " state"]:
         robot = self.robot(observation)

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from egolap.config.model import VisionConfig
+from egolap.model import keypoints
 from egolap.model.layers import Weights, linear, rms, scope, self_attention
 from egolap.model.trunk import PrefixInputs
 
@@ -18,10 +19,11 @@ def observe(
     prompt: Int[np.ndarray | Array, "B L"],
     prompt_mask: Bool[np.ndarray | Array, "B L"],
     state: Float[np.ndarray | Array, "B state"] | None = None,
+    instruction: Int[np.ndarray | Array, "B L"] | None = None,
     remat: bool = False,
 ) -> PrefixInputs:
     """Encodes the images, and joins them with the prompt as the trunk's inputs. `cameras` marks those present."""
-    features = encode_images(config, weights, jnp.asarray(pixels, jnp.float32), remat)
+    features = encode_images(config, weights, jnp.asarray(pixels, jnp.float32), remat, instruction)
     masks = [cameras.repeat(features.shape[1] // cameras.shape[1], axis=1), prompt_mask]
     if state is not None:
         token = linear(weights, "vision.state", jnp.asarray(state, features.dtype))
@@ -31,21 +33,28 @@ def observe(
 
 
 def encode_images(
-    config: VisionConfig, weights: Weights, images: Float[Array, "B C S S 3"], remat: bool = False
+    config: VisionConfig,
+    weights: Weights,
+    images: Float[Array, "B C S S 3"],
+    remat: bool = False,
+    instruction: Int[np.ndarray | Array, "B L"] | None = None,
 ) -> Float[Array, "B I D"]:
-    """Encodes pixels in [0, 255] as image tokens, camera after camera."""
+    """Encodes pixels in [0, 255] as image tokens, camera after camera. Only keypoints need the `instruction`."""
     weights = scope(weights, "vision")
     b, c = images.shape[:2]
     side, patch = config.image_size // config.patch_size, config.patch_size
     grid = images.reshape(b, c, side, patch, side, patch, 3).swapaxes(3, 4)
     patches = grid.reshape(b, c, side * side, -1)
     x = linear(weights, "patch", patches / 127.5 - 1) + weights["position"]
+    if config.keypoints:
+        tokens = keypoints.encode(weights, images / 127.5 - 1, jnp.asarray(instruction)) + weights["keypoint_position"]
+        x = jnp.concatenate([x, tokens], axis=2) + weights["camera"][:c, None]
     x = x.astype(weights["position"].dtype)
     block = jax.checkpoint(_block, static_argnums=0) if remat else _block
     for layer in range(config.layers):
         x = block(config.heads, scope(weights, str(layer)), x)
     x = _layer_norm(weights, "norm", x)
-    return linear(weights, "projector", x).reshape(b, c * config.patches, -1)
+    return linear(weights, "projector", x).reshape(b, c * x.shape[2], -1)
 
 
 def _block(heads: int, block: Weights, x: Float[Array, "B C N D"]) -> Float[Array, "B C N D"]:

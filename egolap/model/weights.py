@@ -1,5 +1,6 @@
 """Every weight's name, shape and initial value. Kernels are (in, out). This needs no JAX and no device."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ import numpy as np
 from egolap.config.model import STATE_SIZE, ModelConfig, TrunkConfig, VisionConfig
 
 HostWeights = dict[str, np.ndarray]
+KEYPOINT_MOMENTS = 6
+MAX_CAMERAS = 3
 
 
 class Tensor(NamedTuple):
@@ -21,7 +24,7 @@ class Tensor(NamedTuple):
 
 def layout(config: ModelConfig) -> dict[str, Tensor]:
     """Lists every weight of the model by name."""
-    return _vision(config.vision, config.trunk.width) | _trunk(config.trunk) | _expert(config)
+    return _vision(config.vision, config.trunk.width) | _keypoints(config) | _trunk(config.trunk) | _expert(config)
 
 
 def part(config: ModelConfig, *names: str) -> dict[str, Tensor]:
@@ -73,6 +76,8 @@ def from_scratch(config: ModelConfig, numbers: Mapping[int, float], seed: int) -
     weights["trunk.embedding"][list(numbers)] = (curve + 0.7 * rng.standard_normal(width)) * width**-0.5
     # With equal gains, a head that is the embedding table starts out sure that each token repeats itself.
     weights["trunk.norm"][:] = rng.choice([-1.5, 1.5], width) - 1
+    if config.vision.keypoints:  # the first eight look for the corners of the colour cube
+        weights["vision.colours"][:8] = list(itertools.product((-1, 1), repeat=3))[: config.vision.keypoints]
     return weights
 
 
@@ -101,6 +106,18 @@ def _vision(config: VisionConfig, out_width: int) -> dict[str, Tensor]:
     for norm in norms:
         tensors |= {f"{norm}.scale": Tensor((width,), mean=1.0), f"{norm}.bias": Tensor((width,))}
     return tensors | dense("vision.projector", width, out_width, bias=True)
+
+
+def _keypoints(config: ModelConfig) -> dict[str, Tensor]:
+    count, width = config.vision.keypoints, config.vision.width
+    if not count:
+        return {}
+    return dense("vision.keypoints", KEYPOINT_MOMENTS, width) | {
+        "vision.colours": Tensor((count, 3), 1.0),
+        "vision.word_mixing": Tensor((config.trunk.vocabulary, 2, count, count)),
+        "vision.keypoint_position": Tensor((count, width), 0.7),
+        "vision.camera": Tensor((MAX_CAMERAS, width), 0.5),
+    }
 
 
 def _gemma_block(name: str, trunk: TrunkConfig, width: int, mlp_width: int) -> dict[str, Tensor]:

@@ -29,10 +29,10 @@ def example_losses(
 ) -> tuple[Float[Array, " B"], Float[Array, " B"]]:
     """Computes each example's text loss and flow loss, from one prefix of its augmented observation."""
     batch = jax.tree.map(jnp.asarray, batch)
-    pixels, camera_mask, prompt, prompt_mask, state = batch.observations
-    pixels = jax.vmap(functools.partial(augment, config.augmentation))(batch.augmentation_keys, pixels.astype(float))
+    pixels = jnp.asarray(batch.observations.pixels, float)
+    pixels = jax.vmap(functools.partial(augment, config.augmentation))(batch.augmentation_keys, pixels)
     pixels *= ~batch.blank[..., None, None, None]
-    inputs = vision.observe(model.vision, weights, pixels, camera_mask, prompt, prompt_mask, state, remat)
+    inputs = vision.observe(model.vision, weights, *batch.observations._replace(pixels=pixels), remat)
     prefix = trunk.encode_prefix(model.trunk, weights, inputs, remat)
 
     text = text_loss(weights, prefix, batch, remat) if config.text_weight else jnp.zeros(len(pixels))
