@@ -32,7 +32,7 @@ def example_losses(
     pixels = jnp.asarray(batch.observations.pixels, float)
     pixels = jax.vmap(functools.partial(augment, config.augmentation))(batch.augmentation_keys, pixels)
     pixels *= ~batch.blank[..., None, None, None]
-    inputs = vision.observe(model.vision, weights, *batch.observations._replace(pixels=pixels), remat)
+    inputs = vision.observe(model.vision, weights, *batch.observations._replace(pixels=pixels), remat=remat)
     prefix = trunk.encode_prefix(model.trunk, weights, inputs, remat)
 
     text = text_loss(weights, prefix, batch, remat) if config.text_weight else jnp.zeros(len(pixels))
