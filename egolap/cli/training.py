@@ -15,7 +15,7 @@ app = typer.Typer()
 def demo(
     out: Annotated[str, Option(help="Where the data and runs go.")] = "egolap-demo", as_json: Json = False
 ) -> None:
-    """Simulate demonstrations, pre-train, run GRPO on local Ray, and compare held-out cost."""
+    """Pre-train a simulated robot, adapt it to a new table by GRPO on local Ray, and compare its success."""
     from egolap.experiments.demo import run_demo
 
     show(run_demo(out), as_json)

@@ -33,7 +33,13 @@ log = logging.getLogger(__name__)
 def evaluate(
     run: files.PathLike, config: SimConfig, against: files.PathLike | None = None, address: str = ""
 ) -> dict[str, Any]:
-    """Measure a checkpoint's success, by task and in all. The baseline `against` meets the same layouts and noise."""
+    """Measure a checkpoint's success, by task and in all. The baseline `against` meets the same layouts and noise.
+
+    Unless `config` names its tasks, they are the run's own `sim.tasks`.
+    """
+    home = RunFolder.holding(manifest.find(run).folder)
+    if home and "tasks" not in config.model_fields_set:
+        config = config.model_copy(update={"tasks": home.info().settings.sim.tasks})
     results = measure_all(list(filter(None, (run, against))), config, address)
     *by_task, whole = success.summarise(*(each.episodes for each in results))
     whole.pop("task")

@@ -120,13 +120,20 @@ def _plan_start(
     can_simulate = config.simulated_episodes and files.is_local(run.path)
     if config.data:
         data = _given_data(config)
-    elif origin and not (can_simulate and settings.is_given(config, "simulated_episodes")):
+    elif origin and not (can_simulate and _asks_for_other_demonstrations(config, origin)):
         data = origin.dataset()
     elif can_simulate:
         data = None
     else:
         raise UserError(NO_DATA)
     return _Plan(config=config, start=start, data=data)
+
+
+def _asks_for_other_demonstrations(config: JobConfig, origin: RunFolder) -> bool:
+    """Whether to simulate a dataset, and not take that of the run which the first weights come from."""
+    theirs = origin.info().settings
+    other_tasks = not theirs.data and theirs.simulated_tasks != config.simulated_tasks
+    return other_tasks or any(settings.is_given(config, key) for key in ("simulated_episodes", "simulated_tasks"))
 
 
 def _plan_fork(given: Config, init: files.PathLike | None, fork: files.PathLike) -> _Plan[Config]:
