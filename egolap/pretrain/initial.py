@@ -1,6 +1,7 @@
 """The tokenizer, statistics and dimensions with which pre-training begins."""
 
 from egolap.checkpoints.manifest import ModelMetadata
+from egolap.config import provenance
 from egolap.config.base import flatten
 from egolap.config.jobs import PretrainConfig
 from egolap.data import contract
@@ -67,10 +68,11 @@ def check_grounded(data: Mixture) -> None:
 
 
 def check_asked(config: PretrainConfig, metadata: ModelMetadata) -> None:
-    """Refuse a config that asks for other dimensions or conventions than the starting checkpoint has."""
-    asked = flatten(config.model_dump(include={"model", "conventions"}, exclude_unset=True))
+    """Refuse other dimensions or conventions than the starting checkpoint has. A preset's simply give way to these."""
+    given = {".".join(key) for key in provenance.given_keys(config, config.provenance, None)}
+    asked = flatten(config.model_dump(include={"model", "conventions"}))
     has = flatten(metadata.model_dump(include={"model", "conventions"}))
-    for key in sorted(asked.keys() - {"model.trunk.vocabulary"}):
+    for key in sorted((asked.keys() & given) - {"model.trunk.vocabulary"}):
         if asked[key] != has[key]:
             raise UserError(
                 f"the checkpoint does not fit: its {key} is {has[key]}, not {asked[key]}; change the config"
