@@ -1,5 +1,6 @@
 """Comparing runs, and the paper's baselines."""
 
+import json
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +14,9 @@ app = typer.Typer()
 codec_app = typer.Typer(help="Make and measure the baselines' action tokens.", no_args_is_help=True)
 app.add_typer(codec_app, name="codec")
 
+Sim = Annotated[
+    list[str] | None, Option(metavar="KEY=VALUE", help="Also in simulation, as in --sim tasks=all. Repeatable.")
+]
 Chunks = Annotated[str, Option(help="A prepared set, or a mixture's file.")]
 CodecOut = Annotated[str, Option(help="Where the codec goes. Running the same command again resumes it.")]
 
@@ -23,9 +27,7 @@ def compare(
     out: Annotated[str, Option(help="The page to write.")] = "comparison.html",
     data: Data = None,
     observations: HeldOut = 2048,
-    sim: Annotated[
-        list[str] | None, Option(metavar="KEY=VALUE", help="Also in simulation, as in --sim tasks=all. Repeatable.")
-    ] = None,
+    sim: Sim = None,
     retrieval: Annotated[str | None, Option(help="Also by retrieval, in this mixture of robots and people.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -40,19 +42,32 @@ def compare(
 def study(
     config: Config,
     out: Out,
-    overrides: Annotated[list[str] | None, Argument(help="Settings, as pretrain.KEY=VALUE or grpo.KEY=VALUE.")] = None,
+    overrides: Annotated[
+        list[str] | None, Argument(help="Settings, after pretrain., grpo., paper. or control.")
+    ] = None,
     data: Data = None,
+    init: Annotated[
+        str | None, Option(help="Pre-train nothing, and start every arm from this checkpoint or run.")
+    ] = None,
     seeds: Annotated[int, Option(min=1, help="How many seeds, counted up from the config's.")] = 3,
     observations: HeldOut = 2048,
+    sim: Sim = None,
     as_json: Json = False,
 ) -> None:
-    """Compare reasoning-sampled RL, action-only RL and more supervised training."""
+    """Compare the paper's GRPO, with and without reasoning, the config's own GRPO, and more supervised training."""
     from egolap.config.jobs import GrpoConfig, PretrainConfig
 
-    supervised, rl = _settings(config, overrides, data, PretrainConfig, GrpoConfig)
+    given = _by_prefix(overrides, ["pretrain", "grpo", "paper", "control"])
+    supervised = job_settings(PretrainConfig, config, given["pretrain"], data)
+    rl = job_settings(GrpoConfig, config, given["grpo"], data)
+    paper, control = (_table_as_overrides(config, name) + given[name] for name in ("paper", "control"))
+    closed_loop = sim_settings(sim) if sim else None
     from egolap.experiments import study
 
-    result = study.study(supervised, rl, out, range(supervised.seed, supervised.seed + seeds), observations)
+    chosen = range(supervised.seed, supervised.seed + seeds)
+    result = study.study(
+        supervised, rl, out, chosen, observations, init=init, sim=closed_loop, paper=paper, control=control
+    )
     show_comparison(result, as_json)
 
 
@@ -124,14 +139,30 @@ def _make(config: Any, data: str, out: str) -> dict[str, Any]:
 
 
 def _settings(config: str, overrides: list[str] | None, data: str | None, *schemas: Any) -> list[Any]:
-    """Of several jobs, from one file. Each override begins with its job's name."""
-    chosen: dict[str, list[str]] = {schema.COMMAND: [] for schema in schemas}
-    for text in overrides or ():
-        command, _, setting = text.partition(".")
-        if command not in chosen:
-            raise UserError(f"'{text}' must begin with {'. or '.join(chosen)}., to say which job it changes")
-        chosen[command].append(setting)
+    """Load several jobs' settings from one file. Each override begins with its job's name."""
+    given = _by_prefix(overrides, [schema.COMMAND for schema in schemas])
     return [
-        job_settings(each, config, chosen[each.COMMAND], data if "data" in each.model_fields else None)
-        for each in schemas
+        job_settings(schema, config, given[schema.COMMAND], data if "data" in schema.model_fields else None)
+        for schema in schemas
     ]
+
+
+def _by_prefix(overrides: list[str] | None, prefixes: list[str]) -> dict[str, list[str]]:
+    """Sort `PREFIX.KEY=VALUE` overrides by their prefix, and remove it."""
+    given: dict[str, list[str]] = {prefix: [] for prefix in prefixes}
+    for text in overrides or ():
+        prefix, _, setting = text.partition(".")
+        if prefix not in given:
+            raise UserError(f"'{text}' must begin with {'. or '.join(given)}., to say which job it changes")
+        given[prefix].append(setting)
+    return given
+
+
+def _table_as_overrides(config: str, name: str) -> list[str]:
+    """The entries of one table of a config file, each as `KEY=VALUE`."""
+    from egolap.config import base, loading
+
+    table = loading.read_extended(config, loading.PRESETS).get(name, {})
+    if not isinstance(table, dict):
+        raise UserError(f"{config}: '{name}' must be a table, written [{name}]")
+    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in base.flatten(table).items()]

@@ -18,6 +18,7 @@ from egolap.files import PathLike
 _PACKAGED = Path(__file__).parent / "presets"
 PRESETS = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "configs"
 COMMANDS = [schema.COMMAND for schema in (PretrainConfig, GrpoConfig, FastConfig, OatConfig, GridConfig)]
+STUDY_ARMS = ["paper", "control"]  # tables that only `study` reads
 
 Table = dict[str, Any]
 Job = TypeVar("Job", bound=Command)
@@ -84,7 +85,7 @@ def _with_command(table: Table, file: Path, schema: type[Command]) -> Table:
     A schema that extends another command's reads that command's table first.
     """
     commands = [vars(kind)["COMMAND"] for kind in reversed(schema.__mro__) if "COMMAND" in vars(kind)]
-    sections = {name: table.pop(name, {}) for name in dict.fromkeys([*COMMANDS, *commands])}
+    sections = {name: table.pop(name, {}) for name in dict.fromkeys([*COMMANDS, *STUDY_ARMS, *commands])}
     merged = table if issubclass(schema, JobConfig) else {}
     for command in commands:
         if not isinstance(sections[command], dict):

@@ -6,12 +6,13 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from egolap import files
 from egolap.checkpoints import manifest
+from egolap.checkpoints.manifest import Checkpoint
 from egolap.config.base import flatten
 from egolap.config.closed_loop import SimConfig
 from egolap.config.jobs import GrpoConfig
@@ -25,6 +26,7 @@ from egolap.runs.folder import RunFolder
 from egolap.runs.settings import within
 
 OBSERVATIONS = 2048
+START = "before RL"
 IGNORED = (
     "seed",
     "simulated_episodes",
@@ -33,12 +35,21 @@ IGNORED = (
 )
 AXES = {"step": "step", "tokens": "sampled tokens", "seconds": "seconds"}
 CURVES = {
+    "heldout_error_cm": "Served error in validation, cm",
     "heldout_sampled_cost": "Held-out sampled cost",
     "cost": "Training cost of valid completions",
     "text_loss": "Text loss",
 }
 
 Arms = Mapping[str, Sequence[RunFolder]]
+Measured = Sequence[Mapping[str, Values]]  # each metric, for each run of an arm
+
+
+class Entry(NamedTuple):
+    """A checkpoint to compare, and the run that holds it and keeps its measures."""
+
+    run: RunFolder
+    checkpoint: Checkpoint
 
 
 def compare(
@@ -49,65 +60,85 @@ def compare(
     sim: SimConfig | None = None,
     retrieval: files.PathLike | None = None,
 ) -> dict[str, Any]:
-    """Runs that differ only by seed form one arm. The first run's arm is the baseline."""
+    """Compare runs. Those that differ only by seed form one arm, and the first run's arm is the baseline."""
     folders = list({os.path.realpath(run.path): run for run in map(RunFolder, runs)}.values())
     if len(folders) < 2:
         raise UserError("compare needs at least two different runs")
     if not data and len({run.info().data_digest for run in folders}) > 1:
         raise UserError("these runs used different sets; pass --data DIR, to evaluate them all on one")
     data = data or folders[0].dataset().location
-    return compare_arms(
-        group_runs(folders), out, Protocol(data=data, observations=observations, sim=sim, retrieval=retrieval)
-    )
+    protocol = Protocol(data=data, observations=observations, sim=sim, retrieval=retrieval)
+    return compare_arms(group_runs(folders), out, protocol)
 
 
 def group_runs(runs: Sequence[RunFolder]) -> Arms:
-    """Each arm is named by the settings in which it differs from others of its command."""
+    """Group runs into arms, each named by the settings in which it differs from others of its command."""
     settings = [_settings(run) for run in runs]
     _tell_starts_apart(runs, settings)
     arms: dict[str, list[RunFolder]] = {}
     for run, own in zip(runs, settings, strict=True):
         peers = [other for other in settings if other["command"] == own["command"]]
-        differing = [f"{key}={value}" for key, value in own.items() if any(other.get(key) != value for other in peers)]
-        name = ", ".join(differing if differing and len(peers) == len(runs) else [own["command"], *differing])
-        arms.setdefault(name, []).append(run)
+        parts = [f"{key}={value}" for key, value in own.items() if any(other.get(key) != value for other in peers)]
+        if not parts or len(peers) < len(runs):
+            parts.insert(0, own["command"])
+        arms.setdefault(", ".join(parts), []).append(run)
     return arms
 
 
-def compare_arms(arms: Arms, out: files.PathLike, protocol: Protocol) -> dict[str, Any]:
+def compare_arms(
+    arms: Arms, out: files.PathLike, protocol: Protocol, start_of: RunFolder | None = None
+) -> dict[str, Any]:
+    """Measure what each run serves, write the page, and return each arm's means and paired differences.
+
+    The baseline is the first arm, or else the checkpoint from which the run `start_of` began.
+    """
     page.check_target(out)
     arms = {name: sorted(runs, key=_seed) for name, runs in arms.items()}
-    checkpoints = {run: manifest.find(run.path) for runs in arms.values() for run in runs}
-    found = iter(protocol.measure(list(checkpoints), list(checkpoints.values())))
-    measured, base = {name: [next(found) for _ in runs] for name, runs in arms.items()}, next(iter(arms))
-    episodes, results = measured[base][0]["flow_loss"].episodes, []
+    entries = {name: [Entry(run, manifest.find(run.path)) for run in runs] for name, runs in arms.items()}
+    if start_of:
+        entries = {START: [Entry(start_of, dataclasses.replace(manifest.find(start_of.start), step=0))]} | entries
+    everything = [entry for arm in entries.values() for entry in arm]
+    found = iter(protocol.measure([each.run for each in everything], [each.checkpoint for each in everything]))
+    measured = {name: [next(found) for _ in arm] for name, arm in entries.items()}
+
+    baseline = next(iter(entries))
+    episodes = measured[baseline][0]["flow_loss"].episodes
     if len(set(episodes)) < 2:
         raise UserError(f"{protocol.data} has one held-out episode, which gives no interval; use a larger set")
-    for name, runs in arms.items():
-        same_seeds = list(map(_seed, runs)) == list(map(_seed, arms[base]))
-        baseline = measured[base] if name != base else []
-        cells = {key: _cell(key, measured[name], baseline, same_seeds) for key in METRICS if key in measured[name][0]}
-        steps = [checkpoints[run].step for run in runs]
-        results.append({"name": name, "runs": [str(run.path) for run in runs], "steps": steps} | cells)
-    titles = {key: metric.title for key, metric in METRICS.items() if any(key in each for each in results)}
+    seeds = {name: [_seed(each.run) for each in arm] for name, arm in entries.items()}
+    results = []
+    for name, arm in entries.items():
+        result: dict[str, Any] = {
+            "name": name,
+            "runs": [str(each.run.path if name in arms else each.checkpoint.folder) for each in arm],
+            "steps": [each.checkpoint.step for each in arm],
+        }
+        against = measured[baseline] if name != baseline else []
+        for key in METRICS:
+            if key in measured[name][0]:
+                result[key] = _cell(key, measured[name], against, seeds[name] == seeds[baseline])
+        results.append(result)
+
     summary = {"page": str(out), "observations": len(episodes), "episodes": len(set(episodes)), "arms": results}
     summary["caveats"] = _caveats(arms, Mixture(protocol.data))
+    metrics = {key: metric for key, metric in METRICS.items() if any(key in result for result in results)}
     sections = {title: [_overlay(arms, key, axis) for axis in AXES] for key, title in CURVES.items()}
+    titles = {key: metric.title for key, metric in metrics.items()}
     page.write_page("compare.html", out, sections, title="Comparison", result=summary, metrics=titles)
     return summary
 
 
-def _cell(
-    key: str, arm: Sequence[Mapping[str, Values]], baseline: Sequence[Mapping[str, Values]], same_seeds: bool
-) -> dict[str, Any]:
-    """The mean; and the difference, if the baseline has this metric over more than one episode."""
+def _cell(key: str, arm: Measured, baseline: Measured, same_seeds: bool) -> dict[str, Any]:
+    """An arm's mean of one metric, with standing still's and the difference from the baseline where there are any."""
     ours, theirs = (np.array([run[key].values for run in runs if key in run]) for runs in (arm, baseline))
-    episodes, cell = arm[0][key].episodes, {"mean": float(ours.mean())}
-    if not len(theirs) or len(set(episodes)) < 2:
+    first = arm[0][key]
+    cell = {"mean": float(ours.mean())}
+    if first.still is not None:
+        cell["still"] = first.still
+    if not len(theirs) or len(set(first.episodes)) < 2:
         return cell
-    return cell | dataclasses.asdict(
-        paired_difference(ours, theirs, episodes, same_seeds, METRICS[key].higher_is_better)
-    )
+    difference = paired_difference(ours, theirs, first.episodes, same_seeds, METRICS[key].higher_is_better)
+    return cell | dataclasses.asdict(difference)
 
 
 def _settings(run: RunFolder) -> dict[str, Any]:
@@ -118,7 +149,7 @@ def _settings(run: RunFolder) -> dict[str, Any]:
     own_key = {key: re.sub(r"^(init\.)+", "", key) for key in history}
     settings = {key: value for key, value in history.items() if not within(own_key[key], IGNORED)}
     if info.start_config:  # format 1 recorded the steps that were planned
-        settings["init.steps"] = manifest.Checkpoint.open(run.start).step
+        settings["init.steps"] = Checkpoint.open(run.start).step
     return {"command": info.command} | {key.replace("data_digest", "data"): value for key, value in settings.items()}
 
 
@@ -140,32 +171,33 @@ def _seed(run: RunFolder) -> int:
 
 
 def _caveats(arms: Arms, data: Mixture) -> list[str]:
+    """What a reader must know to trust the table."""
     single = [json.dumps(name, ensure_ascii=False) for name, runs in arms.items() if len(set(map(_seed, runs))) == 1]
-    caveats = [
-        f"{name} has one seed, so its interval leaves out chance in training."
-        for name in (single if len(single) < max(3, len(arms)) else ["Each arm"])
-    ]
-    all_metadata = [manifest.find(runs[0].path).metadata for runs in arms.values()]
-    robots = [contract.robots_for_datasets(metadata.embodiments, data, trained_on=True) for metadata in all_metadata]
-    if len({repr([robot.statistics.actions for robot in each.values()]) for each in robots}) > 1:
+    if len(single) >= max(3, len(arms)):
+        single = ["Each arm"]
+    caveats = [f"{name} has one seed, so its interval leaves out chance in training." for name in single]
+    scales = set()
+    for runs in arms.values():
+        embodiments = manifest.find(runs[0].path).metadata.embodiments
+        robots = contract.robots_for_datasets(embodiments, data, trained_on=True)
+        scales.add(repr([robot.statistics.actions for robot in robots.values()]))
+    if len(scales) > 1:
         caveats.append("The arms normalise actions differently, so their flow losses are not on one scale.")
     return caveats
 
 
 def _overlay(arms: Arms, key: str, axis: str) -> charts.Chart:
-    """A line for each run, in its arm's colour."""
-    data = []
+    """Chart a logged metric against what was spent, with a line for each run in its arm's colour."""
+    lines = []
     for index, (name, runs) in enumerate(arms.items()):
-        style: dict[str, Any] = {
-            "line": {"color": charts.COLOURS[index % len(charts.COLOURS)], "width": 1.5},
-            "legendgroup": index,
-        }
+        style = {"color": charts.COLOURS[index % len(charts.COLOURS)], "width": 1.5}
         for run in runs:
             rows = run.rows()
-            spent = [1 if axis == "step" else row.get(axis, 0) for row in rows]
-            points = [
-                (x, row[key]) for x, row in zip(np.cumsum(spent), rows, strict=True) if x and row.get(key) is not None
-            ]
+            spent = np.cumsum([1 if axis == "step" else row.get(axis, 0) for row in rows])
+            points = [(x, row[key]) for x, row in zip(spent, rows, strict=True) if x and row.get(key) is not None]
             if points:
-                data.append(charts.line(name, *zip(*points, strict=True), showlegend=run is runs[0], **style))
-    return charts.Chart(f"By {AXES[axis]}", "", data, charts.axes(AXES[axis]) | {"hovermode": "closest", "height": 250})
+                x, y = zip(*points, strict=True)
+                lines.append(charts.line(name, x, y, showlegend=run is runs[0], line=style, legendgroup=index))
+    return charts.Chart(
+        f"By {AXES[axis]}", "", lines, charts.axes(AXES[axis]) | {"hovermode": "closest", "height": 250}
+    )

@@ -74,7 +74,9 @@ def grid(
                 codec = root / "codecs" / f"{arm.actions}-{arm.data}"
                 codecs.make(fast if arm.actions == "fast" else oat, mixtures[arm.data], codec)
             settings = _settings(recipe, arm, str(codec)) | {"seed": seed, "data": str(mixtures[arm.data])}
-            pretrain(recipe.model_copy(update=settings), folder := root / f"seed-{seed}" / name)
+            settings["keep_best"] = False  # every arm is compared after the same number of steps
+            folder = root / f"seed-{seed}" / name
+            pretrain(recipe.model_copy(update=settings), folder)
             runs[name].append(RunFolder(folder))
     protocol = Protocol(
         data=mixtures[IN_DOMAIN],

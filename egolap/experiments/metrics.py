@@ -26,6 +26,11 @@ class Metric(NamedTuple):
 METRICS = {
     "success": Metric("Success in simulation", True),
     "progress": Metric("Progress in simulation", True),
+    "error_cm": Metric("Executed part, cm"),
+    "chunk_error_cm": Metric("Whole chunk, cm"),
+    "error_deg": Metric("Executed part, degrees"),
+    "chunk_error_deg": Metric("Whole chunk, degrees"),
+    "gripper_caught": Metric("Gripper changes caught", True),
     "sampled_cost": Metric("Held-out sampled cost"),
     "greedy_cost": Metric("Held-out greedy cost"),
     "invalid_rate": Metric("Held-out invalid rate"),
@@ -38,8 +43,11 @@ METRICS = {
 
 
 class Values(NamedTuple):
+    """One metric of one checkpoint, for each observation, simulated episode or gripper change."""
+
     values: Float[np.ndarray, " N"]
     episodes: Int[np.ndarray, " N"]  # values that share one are not independent
+    still: float | None = None  # the mean of a robot that stands still
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,32 +60,42 @@ class Protocol:
     retrieval: files.PathLike | None = None  # a mixture of robots and people
 
     def measure(self, runs: Sequence[RunFolder], checkpoints: Sequence[Checkpoint]) -> list[dict[str, Values]]:
-        """Every metric of one checkpoint of each run."""
-        found = []
+        """Measure one checkpoint of each run by every metric that applies to it."""
+        results = []
         for run, checkpoint in zip(runs, checkpoints, strict=True):
-            found.append(_named(heldout.measure_once(run, checkpoint, self.data, self.observations)))
+            metrics = held_out_values(heldout.measure_once(run, checkpoint, self.data, self.observations))
             if self.retrieval:
-                observations = min(self.observations, retrieval.OBSERVATIONS)
-                found[-1] |= _retrieval(run, checkpoint, self.retrieval, observations)
+                metrics |= _retrieval(run, checkpoint, self.retrieval, min(self.observations, retrieval.OBSERVATIONS))
+            results.append(metrics)
         if self.sim:
-            for result, own in zip(
-                closed_loop.measure_all([each.folder for each in checkpoints], self.sim), found, strict=True
-            ):
-                column = {
-                    key: np.array([each[key] for each in result.episodes]) for key in ("success", "progress", "seed")
-                }
-                # The tasks of one seed have much the same layout.
-                own |= {key: Values(1.0 * column[key], column["seed"]) for key in ("success", "progress")}
-        return found
+            simulated = closed_loop.measure_all([checkpoint.folder for checkpoint in checkpoints], self.sim)
+            for metrics, result in zip(results, simulated, strict=True):
+                layouts = np.array([each["seed"] for each in result.episodes])  # much the same in all tasks of a seed
+                for key in ("success", "progress"):
+                    metrics[key] = Values(np.array([float(each[key]) for each in result.episodes]), layouts)
+        return results
+
+
+def held_out_values(measures: Measures) -> dict[str, Values]:
+    """Turn the measures of each observation into metrics."""
+    metrics = {}
+    for key in METRICS.keys() & measures.keys():
+        still = float(measures[f"still_{key}"].mean()) if f"still_{key}" in measures else None
+        metrics[key] = Values(measures[key], measures["episode"], still)
+    if "gripper_changes" in measures and measures["gripper_changes"].any():
+        # One value for each recorded change, so that the mean is the share that is caught.
+        changes, caught = measures["gripper_changes"], measures["caught_changes"]
+        outcomes = np.concatenate([np.arange(total) < hits for total, hits in zip(changes, caught, strict=True)])
+        metrics["gripper_caught"] = Values(outcomes.astype(float), np.repeat(measures["episode"], changes), 0.0)
+    return metrics
 
 
 def _retrieval(run: RunFolder, checkpoint: Checkpoint, data: files.PathLike, observations: int) -> dict[str, Values]:
     measure = functools.partial(retrieval.measure, checkpoint, Mixture(data), observations)
-    found = retrieval.by_direction(heldout.cached(run, checkpoint, data, f"retrieval-{observations}", measure))
-    return {key: each for name, measures in found.items() for key, each in _named(measures, f"{name}_").items()}
-
-
-def _named(measures: Measures, prefix: str = "") -> dict[str, Values]:
+    cached = heldout.cached(run, checkpoint, data, f"retrieval-{observations}", measure)
     return {
-        prefix + key: Values(each, measures["episode"]) for key, each in measures.items() if prefix + key in METRICS
+        f"{direction}_{key}": Values(values, measures["episode"])
+        for direction, measures in retrieval.by_direction(cached).items()
+        for key, values in measures.items()
+        if f"{direction}_{key}" in METRICS
     }
