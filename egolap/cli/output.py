@@ -3,8 +3,15 @@
 import json
 from typing import Any
 
+# What `compare` prints of each arm, in this order. Its page and its JSON have more.
+COMPARED = (
+    *("success", "error_cm", "chunk_error_cm", "error_deg", "chunk_error_deg", "gripper_caught"),
+    *("greedy_cost", "sampled_cost", "flow_loss", "robot_to_human_r1", "human_to_robot_r1"),
+)
+
 
 def show(result: dict[str, Any], as_json: bool) -> None:
+    """Print a result as JSON, or with a line for each key and for each item of a list."""
     if as_json:
         print(json.dumps(result))
         return
@@ -50,27 +57,35 @@ def _with_difference(found: dict[str, Any]) -> str:
 
 
 def show_comparison(result: dict[str, Any], as_json: bool) -> None:
-    shown = ("success", "sampled_cost", "greedy_cost", "flow_loss", "robot_to_human_r1", "human_to_robot_r1")
+    """Print each arm's figures, with the difference from the first arm and with standing still."""
+    if as_json:
+        return show(result, as_json)
     lines = {}
     for arm in result["arms"]:
         steps = ", ".join(map(str, dict.fromkeys(arm["steps"])))
-        lines[arm["name"]] = [
-            f"at step {steps}",
-            *(f"{key} {_with_difference(arm[key])}" for key in shown if key in arm),
-        ]
-    show(result if as_json else lines | {"note": result["caveats"], "page": result["page"]}, as_json)
+        lines[arm["name"]] = [f"at step {steps}"]
+        for key in COMPARED:
+            if key in arm:
+                still = f", standing still {arm[key]['still']:.4g}" if "still" in arm[key] else ""
+                lines[arm["name"]].append(f"{key} {_with_difference(arm[key])}{still}")
+    return show(lines | {"note": result["caveats"], "page": result["page"]}, as_json)
 
 
 def show_success(result: dict[str, Any], as_json: bool) -> None:
-    def cell(row: dict[str, Any], key: str, sign: str = "") -> str:
-        low, high = (format(100 * end, f"{sign}.1f") for end in row[f"{key}_interval"])
-        return f"{key} {format(row[key], f'{sign}.1%'):>6} ({low} to {high})"
+    """Print success and progress for each task and for all, with the difference from a baseline if there is one."""
+    if as_json:
+        return show(result, as_json)
+    lines = {row["task"]: _success_line(row) for row in result["tasks"]} | {"all": _success_line(result)}
+    return show(lines | {key: result[key] for key in ("episodes", "control", "step", "videos")}, as_json)
 
-    def line(row: dict[str, Any]) -> str:
-        compared = [f"baseline {row['baseline']:>6.1%}", cell(row, "difference", "+")] if "baseline" in row else []
-        return "  ".join(f"{each:<31}" for each in [cell(row, "success"), cell(row, "progress"), *compared]).rstrip()
 
-    lines = {row["task"]: line(row) for row in result["tasks"]} | {"all": line(result)}
-    show(
-        result if as_json else lines | {key: result[key] for key in ("episodes", "control", "step", "videos")}, as_json
-    )
+def _success_line(row: dict[str, Any]) -> str:
+    cells = [_percentage(row, "success"), _percentage(row, "progress")]
+    if "baseline" in row:
+        cells += [f"baseline {row['baseline']:>6.1%}", _percentage(row, "difference", "+")]
+    return "  ".join(f"{cell:<31}" for cell in cells).rstrip()
+
+
+def _percentage(row: dict[str, Any], key: str, sign: str = "") -> str:
+    low, high = (format(100 * end, f"{sign}.1f") for end in row[f"{key}_interval"])
+    return f"{key} {format(row[key], f'{sign}.1%'):>6} ({low} to {high})"

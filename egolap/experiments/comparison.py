@@ -22,6 +22,7 @@ from egolap.errors import UserError
 from egolap.evaluation.paired import paired_difference
 from egolap.experiments.metrics import METRICS, Protocol, Values
 from egolap.report import charts, page
+from egolap.report.validation import Validations
 from egolap.runs.folder import RunFolder
 from egolap.runs.settings import within
 
@@ -121,9 +122,8 @@ def compare_arms(
 
     summary = {"page": str(out), "observations": len(episodes), "episodes": len(set(episodes)), "arms": results}
     summary["caveats"] = _caveats(arms, Mixture(protocol.data))
-    metrics = {key: metric for key, metric in METRICS.items() if any(key in result for result in results)}
+    titles = {key: metric.title for key, metric in METRICS.items() if any(key in result for result in results)}
     sections = {title: [_overlay(arms, key, axis) for axis in AXES] for key, title in CURVES.items()}
-    titles = {key: metric.title for key, metric in metrics.items()}
     page.write_page("compare.html", out, sections, title="Comparison", result=summary, metrics=titles)
     return summary
 
@@ -142,7 +142,7 @@ def _cell(key: str, arm: Measured, baseline: Measured, same_seeds: bool) -> dict
 
 
 def _settings(run: RunFolder) -> dict[str, Any]:
-    """All that sets a run's weights apart from another seed's. The history of its start is under `init.`."""
+    """List all that sets a run's weights apart from another seed's. The history of its start is under `init.`."""
     info = run.info()
     reached = max(manifest.saved_steps(run.path), default=0)
     history = flatten(info.model_copy(update={"config": info.settings.model_dump()}).history(reached))
@@ -156,7 +156,8 @@ def _settings(run: RunFolder) -> dict[str, Any]:
 def _tell_starts_apart(runs: Sequence[RunFolder], settings: Sequence[dict[str, Any]]) -> None:
     """Add the first weights to the `settings` of runs that seem alike, unless another seed explains those weights."""
     infos = [run.info() for run in runs]
-    seeds = [[v for k, v in flatten(info.start_config).items() if k.split(".")[-1] == "seed"] for info in infos]
+    histories = [flatten(info.start_config) for info in infos]
+    seeds = [[value for key, value in history.items() if key.split(".")[-1] == "seed"] for history in histories]
     unexplained = any(
         settings[i] == settings[j] and seeds[i] == seeds[j] and infos[i].start_digest != infos[j].start_digest
         for i, j in itertools.combinations(range(len(runs)), 2)
@@ -192,12 +193,11 @@ def _overlay(arms: Arms, key: str, axis: str) -> charts.Chart:
     for index, (name, runs) in enumerate(arms.items()):
         style = {"color": charts.COLOURS[index % len(charts.COLOURS)], "width": 1.5}
         for run in runs:
-            rows = run.rows()
-            spent = np.cumsum([1 if axis == "step" else row.get(axis, 0) for row in rows])
-            points = [(x, row[key]) for x, row in zip(spent, rows, strict=True) if x and row.get(key) is not None]
-            if points:
-                x, y = zip(*points, strict=True)
+            rows = [Validations(run).row(0), *run.rows()]
+            spent = [row["step"] for row in rows] if axis == "step" else np.cumsum([row.get(axis, 0) for row in rows])
+            known = [i for i, row in enumerate(rows) if row.get(key) is not None]
+            if known and spent[-1]:  # pre-training samples no tokens
+                x, y = [spent[i] for i in known], [rows[i][key] for i in known]
                 lines.append(charts.line(name, x, y, showlegend=run is runs[0], line=style, legendgroup=index))
-    return charts.Chart(
-        f"By {AXES[axis]}", "", lines, charts.axes(AXES[axis]) | {"hovermode": "closest", "height": 250}
-    )
+    layout = charts.axes(AXES[axis]) | {"hovermode": "closest", "height": 250}
+    return charts.Chart(f"By {AXES[axis]}", "", lines, layout)

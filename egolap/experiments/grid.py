@@ -53,7 +53,7 @@ ARMS = {
 def grid(
     config: GridConfig, recipe: PretrainConfig, fast: FastConfig, oat: OatConfig, out: files.PathLike
 ) -> dict[str, Any]:
-    """Every part is an ordinary run or codec, so the same call resumes, and more seeds or arms extend it."""
+    """Pre-train and compare the chosen arms. The same call resumes, and more seeds or arms extend it."""
     if unknown := [name for name in config.arms if name not in ARMS]:
         raise UserError(f"there is no arm '{unknown[0]}'; choose from {', '.join(ARMS)}")
     if not recipe.reasoning_context:
@@ -63,8 +63,10 @@ def grid(
     mixtures = _mixtures(config, recipe, root)
     retrieval.queries(Mixture(mixtures["all"]), retrieval.OBSERVATIONS)  # refuses now, and not after the training
     for arm in chosen.values():
-        for part in filter(None, arm.reasoning.split("+")):
-            (check_grounded if part == "ecot" else check_rationales)(Mixture(mixtures[arm.data]))
+        if "ecot" in arm.reasoning:
+            check_grounded(Mixture(mixtures[arm.data]))
+        if "rationale" in arm.reasoning:
+            check_rationales(Mixture(mixtures[arm.data]))
     runs = {name: list[RunFolder]() for name in chosen}
     for seed in range(recipe.seed, recipe.seed + config.seeds):
         for name, arm in chosen.items():
@@ -88,22 +90,23 @@ def grid(
 
 
 def _settings(recipe: PretrainConfig, arm: Arm, codec: str) -> dict[str, Any]:
+    """The settings in which an arm differs from the shared recipe."""
     if arm.actions == "none":
         baseline = loading.load(PretrainConfig, "abc-vla")
         return {key: getattr(baseline, key) for key in ("target", "insulation", "text_weight", "reasoning_context")}
     target = TargetConfig.parse({"actions": arm.actions, "codec": codec, "reasoning": arm.reasoning or "rationale"}, "")
-    return {"target": target, "reasoning_context": recipe.reasoning_context * bool(arm.reasoning)}
+    return {"target": target, "reasoning_context": recipe.reasoning_context if arm.reasoning else 0.0}
 
 
 def _mixtures(config: GridConfig, recipe: PretrainConfig, root: Path) -> dict[str, Path]:
-    """Files for all of the data, for its robots, and for the robot that is evaluated."""
+    """Write a mixture file for all of the data, for its robots, and for the robot that is evaluated."""
     if root.exists() and not (root / "data").is_dir() and any(root.iterdir()):
         raise UserError(f"{root} exists and is not a grid's folder; choose another --out")
     source: files.PathLike = recipe.data
     if not source:
         for body in SIMULATED_SHARES:
             simulated(root / "data" / body, recipe.simulated_episodes, config.sim.tasks, body)
-        source = _write(
+        source = _write_mixture(
             root / "data/all.toml", {body: (root / "data" / body, n) for body, n in SIMULATED_SHARES.items()}
         )
     data = Mixture(source)
@@ -114,12 +117,13 @@ def _mixtures(config: GridConfig, recipe: PretrainConfig, root: Path) -> dict[st
     if (home := config.in_domain or next(iter(robots))) not in robots:
         raise UserError(f"grid.in_domain must be one of {', '.join(robots)}")
     parts = {"robots": robots, IN_DOMAIN: {home: robots[home]}}
-    return {"all": data.location} | {name: _write(root / "data" / f"{name}.toml", sets) for name, sets in parts.items()}
+    return {"all": data.location} | {
+        name: _write_mixture(root / "data" / f"{name}.toml", sets) for name, sets in parts.items()
+    }
 
 
-def _write(file: Path, sets: Mapping[str, tuple[Path, float]]) -> Path:
-    """One that is there stays, since earlier runs name it."""
-
+def _write_mixture(file: Path, sets: Mapping[str, tuple[Path, float]]) -> Path:
+    """Write a mixture file. One that exists must be the same, since earlier runs name it."""
     file.parent.mkdir(parents=True, exist_ok=True)
     text = "[sets]\n"
     for name, (folder, share) in sets.items():

@@ -15,6 +15,8 @@ from egolap.data.mixture import Mixture
 from egolap.evaluation import heldout, retrieval
 from egolap.evaluation.served import Measures
 from egolap.orchestrator import closed_loop
+from egolap.report import served
+from egolap.report.validation import gripper_outcomes
 from egolap.runs.folder import RunFolder
 
 
@@ -26,11 +28,7 @@ class Metric(NamedTuple):
 METRICS = {
     "success": Metric("Success in simulation", True),
     "progress": Metric("Progress in simulation", True),
-    "error_cm": Metric("Executed part, cm"),
-    "chunk_error_cm": Metric("Whole chunk, cm"),
-    "error_deg": Metric("Executed part, degrees"),
-    "chunk_error_deg": Metric("Whole chunk, degrees"),
-    "gripper_caught": Metric("Gripper changes caught", True),
+    **{key: Metric(title, key == "gripper_caught") for key, title in served.TITLES.items()},
     "sampled_cost": Metric("Held-out sampled cost"),
     "greedy_cost": Metric("Held-out greedy cost"),
     "invalid_rate": Metric("Held-out invalid rate"),
@@ -63,7 +61,7 @@ class Protocol:
         """Measure one checkpoint of each run by every metric that applies to it."""
         results = []
         for run, checkpoint in zip(runs, checkpoints, strict=True):
-            metrics = held_out_values(heldout.measure_once(run, checkpoint, self.data, self.observations))
+            metrics = _held_out_values(heldout.measure_once(run, checkpoint, self.data, self.observations))
             if self.retrieval:
                 metrics |= _retrieval(run, checkpoint, self.retrieval, min(self.observations, retrieval.OBSERVATIONS))
             results.append(metrics)
@@ -76,17 +74,15 @@ class Protocol:
         return results
 
 
-def held_out_values(measures: Measures) -> dict[str, Values]:
+def _held_out_values(measures: Measures) -> dict[str, Values]:
     """Turn the measures of each observation into metrics."""
     metrics = {}
     for key in METRICS.keys() & measures.keys():
         still = float(measures[f"still_{key}"].mean()) if f"still_{key}" in measures else None
         metrics[key] = Values(measures[key], measures["episode"], still)
     if "gripper_changes" in measures and measures["gripper_changes"].any():
-        # One value for each recorded change, so that the mean is the share that is caught.
-        changes, caught = measures["gripper_changes"], measures["caught_changes"]
-        outcomes = np.concatenate([np.arange(total) < hits for total, hits in zip(changes, caught, strict=True)])
-        metrics["gripper_caught"] = Values(outcomes.astype(float), np.repeat(measures["episode"], changes), 0.0)
+        episodes = np.repeat(measures["episode"], measures["gripper_changes"])
+        metrics["gripper_caught"] = Values(gripper_outcomes(measures), episodes, still=0.0)
     return metrics
 
 

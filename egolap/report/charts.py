@@ -14,6 +14,7 @@ from egolap.runs.folder import Row
 
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f7f7f")  # Okabe and Ito's palette
 INVALID, FAINT = "#d55e00", "#c9ced6"
+DASHED = {"color": "#7f7f7f", "dash": "dash", "width": 1.5}
 MAX_POINTS = 120
 MAX_BARS = 12
 CAPPED = "Mean over valid completions, each capped at 1001."
@@ -30,25 +31,27 @@ class Chart:
 
 
 def label(text: str, length: int = 60) -> str:
-    """Plotly reads some HTML in labels."""
+    """Shorten and escape a label, since Plotly reads some HTML in it."""
     return html.escape(text if len(text) <= length else text[: length - 1] + "…", quote=False)
 
 
 def axes(x: str = "step", **y: Any) -> dict[str, Any]:
+    """A layout with this title on the x axis, and these options on the y axis."""
     return {"xaxis": {"title": {"text": x}}, "yaxis": y}
 
 
 def line(name: str, x: Sequence[float], y: Sequence[float], **style: Any) -> dict[str, Any]:
-    """Where there are more points than a chart can show, neighbours give their median."""
-    parts = np.array_split(np.array([x, y], float), max(1, min(len(x), MAX_POINTS)), axis=1)
-    xs, ys = np.array([np.median(part, axis=1) for part in parts]).T.tolist() if len(x) else ([], [])
+    """A line through the points. Where there are more than a chart can show, neighbours give their median."""
+    parts = np.array_split(np.array([x, y], float), min(len(x), MAX_POINTS), axis=1) if len(x) else []
+    points = [np.median(part, axis=1).tolist() for part in parts]
+    xs, ys = [point[0] for point in points], [point[1] for point in points]
     return {"name": label(name, 120), "x": xs, "y": ys, "mode": "lines" if len(x) > 20 else "lines+markers"} | style
 
 
 def curves(
     title: str, note: str, rows: Sequence[Row], series: Mapping[str, str], stacked: bool = False, **y: Any
 ) -> Chart:
-    """`series` maps a metric to its name in the legend."""
+    """Chart logged metrics by step. `series` maps each to its name in the legend."""
     data = []
     for key, name in series.items():
         if known := [row for row in rows if row.get(key) is not None]:
@@ -57,9 +60,27 @@ def curves(
     return Chart(title, note, data, axes(**{"rangemode": "tozero"} | y))
 
 
+def standing_still(rows: Sequence[Row], key: str) -> list[dict[str, Any]]:
+    """A dashed line, from step 0, at the error `key` of a robot that does not move. Empty if it was not measured."""
+    points = {row["step"]: row[f"heldout_still_{key}"] for row in rows if f"heldout_still_{key}" in row}
+    if not points:
+        return []
+    points = {0: points[min(points)]} | points
+    return [line("standing still", list(points), list(points.values()), mode="lines", line=DASHED)]
+
+
+def mark_step(chart: Chart, step: int, text: str) -> None:
+    """Add a labelled vertical line to a chart."""
+    extent = {"x0": step, "x1": step, "y0": 0, "y1": 1, "yref": "paper"}
+    style = {"line": {"color": COLOURS[2], "width": 1, "dash": "dot"}, "name": text, "showlegend": True}
+    chart.layout["shapes"] = [{"type": "line"} | extent | style]
+
+
 def reward_bands(spans: Sequence[Span]) -> Chart:
+    """Chart the quantiles of valid completions' rewards, above the share of invalid ones."""
     known = [span for span in spans if span.quantiles]
-    steps, values = [span.last for span in known], np.array([span.quantiles for span in known]).reshape(-1, 5).T
+    steps = [span.last for span in known]
+    values = np.array([span.quantiles for span in known]).reshape(-1, 5).T
     hidden = {"mode": "lines", "line": {"width": 0}}
     data = []
     for name, low, high, opacity in (("5–95%", 0, 4, 0.15), ("25–75%", 1, 3, 0.3)):
@@ -71,16 +92,12 @@ def reward_bands(spans: Sequence[Span]) -> Chart:
     layout = axes(title={"text": "reward"}, domain=[0.3, 1])
     layout["xaxis"]["anchor"] = "y2"
     layout["yaxis2"] = {"title": {"text": "invalid"}, "domain": [0, 0.22], "tickformat": ".1~%", "rangemode": "tozero"}
-    return Chart(
-        "Reward over time",
-        "Valid completions, with the invalid share apart. Zero is a perfect match.",
-        data,
-        layout,
-        True,
-    )
+    note = "Valid completions, with the invalid share apart. Zero is a perfect match."
+    return Chart("Reward over time", note, data, layout, wide=True)
 
 
 def reward_histogram(spans: Sequence[Span]) -> Chart:
+    """Chart the costs of the step that a slider chooses, beside the first step's."""
     names = [*(f"<{edge:g}" for edge in rollouts.COST_EDGES[1:-1]), "more", "invalid"]
     counts = np.concatenate([span.histograms for span in spans])
     shares = (counts / counts.sum(1, keepdims=True)).round(4)
@@ -93,6 +110,7 @@ def reward_histogram(spans: Sequence[Span]) -> Chart:
 
 
 def cost_by_arm(spans: Sequence[Span]) -> Chart:
+    """Chart the cost of a two-armed robot's left and right arm."""
     known = [span for span in spans if len(span.arms) == 2]
     steps = [span.last for span in known]
     data = [line(name, steps, [span.arms[arm] for span in known]) for arm, name in enumerate(("left", "right"))]
@@ -100,17 +118,18 @@ def cost_by_arm(spans: Sequence[Span]) -> Chart:
 
 
 def cost_by(title: str, spans: Sequence[Span], column: str) -> Chart:
+    """Chart the early and late mean cost for the commonest values of a rollout column."""
     early, late = (rollouts.mean_costs(part, column) for part in ends(spans))
     names = list(late)[:MAX_BARS][::-1]
-    data = [
-        {"name": when, "type": "bar", "orientation": "h", "marker": {"color": colour}}
-        | {"y": list(range(len(names))), "x": [costs[name][0] if name in costs else None for name in names]}
-        for when, costs, colour in (("last fifth", late, COLOURS[0]), ("first fifth", early, FAINT))
-    ]
+    data = []
+    for when, costs, colour in (("last fifth", late, COLOURS[0]), ("first fifth", early, FAINT)):
+        bars = {"x": [costs[name][0] if name in costs else None for name in names], "y": list(range(len(names)))}
+        data.append({"name": when, "type": "bar", "orientation": "h", "marker": {"color": colour}} | bars)
     layout = axes(
         "cost", tickvals=list(range(len(names))), ticktext=[label(name, 32) for name in names], showgrid=False
     )
     layout["yaxis"] |= {
+        # At least three bars high, so that a single bar does not fill the chart.
         "range": [min(-0.5, len(names) / 2 - 2), max(len(names) - 0.5, len(names) / 2 + 1)],
         "ticklabelstandoff": 6,
         "zeroline": False,
@@ -120,6 +139,7 @@ def cost_by(title: str, spans: Sequence[Span], column: str) -> Chart:
 
 
 def invalid_reasons(spans: Sequence[Span]) -> Chart:
+    """Chart the share of completions that are invalid, stacked by reason."""
     steps, reasons = [span.last for span in spans], sorted({reason for span in spans for reason in span.reasons})
     style = {"stackgroup": "all", "mode": "lines", "line": {"width": 0.5}}
     data = [line(reason, steps, [span.reasons[reason] / span.count for span in spans], **style) for reason in reasons]

@@ -20,23 +20,27 @@ FIELDS = ("reward", "advantage", "translation_cost", "rotation_cost", "gripper_c
 
 
 def pick_groups(files: Sequence[epath.Path], dataset: Mixture | None) -> list[dict[str, Any]]:
-    """Newest first."""
+    """Describe three groups from each of some evenly spaced steps' rollout files, the newest first."""
     shown = []
-    for index in sorted(set(np.linspace(0, len(files) - 1, STEPS).round().astype(int)), reverse=True) if files else ():
+    for index in reversed(_evenly_spaced(len(files), STEPS)):
         rows = read_step(files[index]).drop_columns("tokens").to_pylist()
         groups = [list(group) for _, group in itertools.groupby(rows, lambda row: row["group"])]
         groups.sort(key=lambda group: -np.median([row["reward"] for row in group]))
-        kinds = {len(groups) // 2: "typical"} | {0: "best"} | {len(groups) - 1: "worst"}
+        kinds = {len(groups) // 2: "typical", 0: "best", len(groups) - 1: "worst"}  # of few groups, these coincide
         shown += [_describe(groups[rank], kind, dataset) for rank, kind in kinds.items()]
     return shown
+
+
+def _evenly_spaced(count: int, most: int) -> list[int]:
+    """At most `most` indices below `count`, with the first and the last."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
 
 
 def _describe(rows: list[dict[str, Any]], kind: str, dataset: Mixture | None) -> dict[str, Any]:
     first = rows[0]
     ranked = sorted(rows, key=lambda row: -row["reward"])
-    ranks = np.unique(np.linspace(0, len(rows) - 1, MAX_COMPLETIONS).round().astype(int)).tolist()
-    home = dataset.sets.get(first["dataset"]) if dataset else None
-    jpegs = home.train.window(first["episode"], first["frame"]).images if home else []
+    source = dataset.sets.get(first["dataset"]) if dataset else None
+    jpegs = source.train.window(first["episode"], first["frame"]).images if source else []
     target = grammar.parse(first["target"], [True] * grammar.count_arms(first["target"]))  # only its motion is drawn
     return {
         "kind": kind,
@@ -47,6 +51,6 @@ def _describe(rows: list[dict[str, Any]], kind: str, dataset: Mixture | None) ->
         "completions": [
             {"rank": rank + 1, "text": ranked[rank]["completion"][-MAX_TEXT:]}
             | {key: ranked[rank][key] for key in FIELDS}
-            for rank in ranks
+            for rank in _evenly_spaced(len(rows), MAX_COMPLETIONS)
         ],
     }

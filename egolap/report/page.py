@@ -17,17 +17,21 @@ GENERATOR = b'<meta name="generator" content="egolap">'
 
 def check_target(out: files.PathLike) -> None:
     """Refuse, before the work, a place that cannot be written or holds anything but an earlier page."""
-    if not files.is_writable(files.path(out)):
+    target = files.path(out)
+    if not files.is_writable(target):
         raise UserError(f"cannot write {out}; choose another --out")
-    if (target := files.path(out)).exists() and not target.is_dir():
+    if not target.exists():
+        return
+    if not target.is_dir():
         with target.open("rb") as stream:
-            if GENERATOR in (head := stream.read(500)) or not head:
-                return
-    if target.exists():
-        raise UserError(f"{out} exists and is not an egolap page; choose another --out")
+            head = stream.read(500)
+        if GENERATOR in head or not head:
+            return
+    raise UserError(f"{out} exists and is not an egolap page; choose another --out")
 
 
 def write_page(template: str, out: files.PathLike, sections: Mapping[str, Sequence[Chart]], **values: Any) -> None:
+    """Render a template with `values`, and with those charts of `sections` that have data."""
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "assets"),
         autoescape=True,

@@ -1,6 +1,7 @@
 """Summaries of a run's rollouts. They are read a span of steps at a time, never all at once."""
 
 import collections
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -23,8 +24,10 @@ MAX_KEPT_NAMES = 200  # the commonest tasks of each span; a set may have a new i
 
 @dataclass(frozen=True, kw_only=True)
 class Span:
-    last: int
-    count: int
+    """The rollouts of some consecutive steps, summarised."""
+
+    last: int  # step
+    count: int  # of completions
     quantiles: list[float] | None  # of the rewards of valid completions
     histograms: Int[np.ndarray, "steps bins"]  # of cost, for each step; the last bin counts invalid completions
     reasons: collections.Counter[str]
@@ -33,13 +36,15 @@ class Span:
 
 
 def summarise(files: Sequence[epath.Path]) -> list[Span]:
-    size = max(1, -(-len(files) // MAX_SPANS))
+    """Summarise rollout files, one for each step, in at most `MAX_SPANS` spans."""
+    size = max(1, math.ceil(len(files) / MAX_SPANS))
     with ThreadPoolExecutor(3) as pool:
         return list(pool.map(_span, (files[first : first + size] for first in range(0, len(files), size))))
 
 
 def _span(files: Sequence[epath.Path]) -> Span:
-    table = pa.concat_tables(steps := [read_step(file, COLUMNS) for file in files])
+    steps = [read_step(file, COLUMNS) for file in files]
+    table = pa.concat_tables(steps)
     valid = table.filter(table["valid"])
     rewards = valid["reward"].to_numpy()
     reasons = {
@@ -62,7 +67,9 @@ def _span(files: Sequence[epath.Path]) -> Span:
 
 def _histogram(step: pa.Table) -> Int[np.ndarray, " bins"]:
     valid = step["valid"].to_numpy()
-    return np.append(np.histogram(np.maximum(-step["reward"].to_numpy()[valid], 0), COST_EDGES)[0], (~valid).sum())
+    costs = np.maximum(-step["reward"].to_numpy()[valid], 0)
+    counts, _ = np.histogram(costs, COST_EDGES)
+    return np.append(counts, (~valid).sum())
 
 
 def _costs_by(valid: pa.Table, column: str) -> dict[str, tuple[float, int]]:

@@ -1,22 +1,24 @@
-"""`egolap report`: is this run healthy, and where does its reward go?"""
+"""`egolap report`: how good is the policy that a run serves, and was its training healthy?"""
 
 import contextlib
 import datetime
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 from egolap import files
 from egolap.config.base import flatten
-from egolap.config.jobs import GrpoConfig
+from egolap.config.jobs import GrpoConfig, PretrainConfig
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
-from egolap.report import charts, findings, groups, page, rollouts, simulation
+from egolap.report import charts, findings, groups, page, rollouts, served, simulation
 from egolap.report.charts import Chart
+from egolap.report.validation import Validations
+from egolap.runs import trials
 from egolap.runs.folder import Row, RunFolder
 from egolap.runs.status import status
 
 SHARE: dict[str, Any] = {"tickformat": ".1~%"}
+COMMAND_NAMES = {"grpo": "GRPO", "pretrain": "Pre-training"}
 
 
 def report(location: files.PathLike, out: files.PathLike | None = None) -> dict[str, Any]:
@@ -27,25 +29,48 @@ def report(location: files.PathLike, out: files.PathLike | None = None) -> dict[
         inside = run.path / "report.html"
         out = inside if files.is_writable(inside) else files.path(f"{run.path.name}-report.html")
     page.check_target(out)
-    shown: list[dict[str, Any]] = []
-    if isinstance(config := info.settings, GrpoConfig):
+    config, state = info.settings, status(location)
+    validations, simulated = Validations(run), trials.read_all(run.path)
+    from_start = [validations.row(0), *rows]
+
+    policy = served.describe(config, state, from_start, validations, simulated)
+    found = list(served.findings(policy)) if policy else []
+    sections = {"The policy during training": served.curves(from_start, policy, simulated)}
+    shown_groups = []
+    if isinstance(config, GrpoConfig):
         logged = run.rollout_files()[: len(rows)]
         spans = rollouts.summarise(logged)
-        sections, found = _grpo_sections(rows, spans), list(findings.of_grpo(config, rows, spans))
-        shown = groups.pick_groups(logged, _dataset(run))
+        sections |= _grpo_sections(config, from_start, spans)
+        found += findings.of_grpo(config, rows, spans, validations)
+        shown_groups = groups.pick_groups(logged, _dataset(run))
+    elif isinstance(config, PretrainConfig):
+        sections |= _pretraining_sections(from_start)
+        found += findings.of_pretraining(rows, validations)
     else:
-        sections, found = _pretraining_sections(rows), list(findings.of_pretraining(rows))
-    curves, evaluations = simulation.describe(run)
+        sections["The algorithm's metrics"] = _every_metric(from_start)
+        found += findings.of_updates(rows)
+
+    before_and_after, evaluations = simulation.evaluations(simulated, policy.step if policy else None)
     page.write_page(
-        "run.html", out, {"Closed loop": curves} | sections, evaluations=evaluations,
-        title=run.path.name, status=status(location), figures=_figures(rows),
-        findings=found, groups=shown, settings=flatten(info.config),
-    )  # fmt: skip
-    return {"report": str(out), "findings": [finding.fact for finding in found]}
+        "run.html",
+        out,
+        sections,
+        title=run.path.name,
+        command=COMMAND_NAMES.get(info.command, info.command),
+        status=state,
+        served=policy,
+        findings=found,
+        before_and_after=before_and_after,
+        figures=_figures(rows),
+        evaluations=evaluations,
+        groups=shown_groups,
+        settings=flatten(info.config),
+    )
+    return {"report": str(out), "step": policy and policy.step, "findings": [finding.fact for finding in found]}
 
 
 def _dataset(run: RunFolder) -> Mixture | None:
-    """For camera images. A run that was copied without its set still gets a report."""
+    """Open the run's data, for camera images. A run that was copied without it still gets a report."""
     with contextlib.suppress(UserError):
         dataset = run.dataset()
         dataset.verify()
@@ -54,6 +79,7 @@ def _dataset(run: RunFolder) -> Mixture | None:
 
 
 def _figures(rows: Sequence[Row]) -> dict[str, str]:
+    """The costs and losses of the latest validation, and the time spent."""
     figures = {}
     for key, name, form in (
         ("heldout_greedy_cost", "held-out greedy cost", ".4g"),
@@ -64,10 +90,11 @@ def _figures(rows: Sequence[Row]) -> dict[str, str]:
     ):
         if values := findings.column(rows, key):
             figures[name] = format(values[-1], form)
-    return figures | {"training time": str(datetime.timedelta(seconds=round(sum(findings.column(rows, "seconds")))))}
+    seconds = round(sum(findings.column(rows, "seconds")))
+    return figures | {"training time": str(datetime.timedelta(seconds=seconds))}
 
 
-def _grpo_sections(rows: Sequence[Row], spans: Sequence[rollouts.Span]) -> dict[str, list[Chart]]:
+def _grpo_sections(config: GrpoConfig, rows: Sequence[Row], spans: Sequence[rollouts.Span]) -> dict[str, list[Chart]]:
     def curves(title: str, note: str, series: dict[str, str], **style: Any) -> Chart:
         return charts.curves(title, note, rows, series, **style)
 
@@ -78,7 +105,15 @@ def _grpo_sections(rows: Sequence[Row], spans: Sequence[rollouts.Span]) -> dict[
         "heldout_greedy_cost": "greedy",
     }
     kinds = {"flat_groups": "flat", "flattened_groups": "flattened", "clipped_groups": "clipped"}
+    kinds_note = "Flat: equal rewards. Flattened: by an invalid completion. Clipped: at ±4."
     roles = {"wait_seconds": "waiting for actors", "reward_seconds": "reward service", "learn_seconds": "learner"}
+    norms = {"gradient_norm": "trunk", "expert_gradient_norm": "expert", "vision_gradient_norm": "vision"}
+    mismatch_note = "Mean |learner − sampler| log-prob. Staleness adds to it."
+
+    flow, flow_note = {"heldout_flow_loss": "held-out"}, "The expert is not trained, while the trunk under it changes."
+    if config.supervised.flow_weight:
+        flow, flow_note = {"flow_loss": "training"} | flow, "The expert trains on demonstrations at each step."
+    text = {"text_loss": "training"} if config.supervised.text_weight else {}
     return {
         "Reward": [charts.reward_bands(spans), charts.reward_histogram(spans)] if spans else [],
         "Where the cost is": [
@@ -90,43 +125,50 @@ def _grpo_sections(rows: Sequence[Row], spans: Sequence[rollouts.Span]) -> dict[
             charts.cost_by("Cost by dataset", spans, "dataset"),
         ],
         "Learning signal": [
-            curves(
-                "Groups", "Flat: equal rewards. Flattened: by an invalid completion. Clipped: at ±4.", kinds, **SHARE
-            ),
+            curves("Groups", kinds_note, kinds, **SHARE),
             curves("Advantage spread", "σ over a step's completions. A healthy group has 1.", {"advantage_std": "σ"}),
             curves("Distinct completions", "In each group.", {"distinct_completions": "distinct"}),
             curves("Entropy", "Nats for each sampled token.", {"entropy": "entropy"}),
             curves("KL from the start", "k3, for each token.", {"kl": "KL"}),
-            curves(
-                "Held-out flow loss", "The frozen expert, on the changing trunk.", {"heldout_flow_loss": "flow loss"}
-            ),
+        ],
+        "Supervised losses": [
+            curves("Flow loss", flow_note, flow),
+            curves("Text loss", "Of the demonstrated language action.", text),
         ],
         "System": [
-            charts.curves("Where a step's time goes", "Seconds, without the first step.", rows[1:], roles, True),
-            curves(
-                "Sampler mismatch",
-                "Mean |learner − sampler| log-prob. Staleness adds to it.",
-                {"sampler_mismatch": "gap"},
-            ),
-            curves("Gradient norm", "Before clipping.", {"gradient_norm": "norm"}),
+            charts.curves("Where a step's time goes", "Seconds, without the first step.", _warm(rows), roles, True),
+            curves("Sampler mismatch", mismatch_note, {"sampler_mismatch": "gap"}),
+            curves("Gradient norm", "Before clipping.", norms),
         ],
     }
 
 
 def _pretraining_sections(rows: Sequence[Row]) -> dict[str, list[Chart]]:
-    curves = functools.partial(charts.curves, rows=rows)
-    losses = [
-        curves(title, note, series={key: "training", f"heldout_{key}": "held-out"}, type="log")
-        for title, key, note in (
-            ("Text loss", "text_loss", "Held-out: the averaged weights, on the action alone."),
-            ("Flow loss", "flow_loss", "Eq. 6."),
-        )
-    ]
+    def loss(title: str, note: str, key: str) -> Chart:
+        return charts.curves(title, note, rows, {key: "training", f"heldout_{key}": "held-out"}, type="log")
+
     return {
-        "Loss": losses,
+        "Loss": [
+            loss("Text loss", "Held-out: the averaged weights, on the action alone.", "text_loss"),
+            loss("Flow loss", "Eq. 6.", "flow_loss"),
+        ],
         "Optimiser": [
-            curves("Gradient norm", "Before clipping.", series={"gradient_norm": "norm"}),
-            curves("Learning rate", "", series={"learning_rate": "rate"}),
-            charts.curves("Seconds for each step", "Without the first.", rows[1:], {"seconds": "seconds"}),
+            charts.curves("Gradient norm", "Before clipping.", rows, {"gradient_norm": "norm"}),
+            charts.curves("Learning rate", "", rows, {"learning_rate": "rate"}),
+            charts.curves("Seconds for each step", "Without the first.", _warm(rows), {"seconds": "seconds"}),
         ],
     }
+
+
+def _every_metric(rows: Sequence[Row]) -> list[Chart]:
+    """Chart each number that an algorithm from outside the package logs, apart from the served policy's."""
+    keys = dict.fromkeys(key for row in rows for key, value in row.items() if isinstance(value, int | float))
+    shown_above = ("heldout_still_", "heldout_gripper_", *(f"heldout_{key}" for key in served.TITLES))
+    return [
+        charts.curves(key, "", rows, {key: key}) for key in keys if key != "step" and not key.startswith(shown_above)
+    ]
+
+
+def _warm(rows: Sequence[Row]) -> list[Row]:
+    """Leave out the first step, which includes compilation."""
+    return [row for row in rows if row["step"] > 1]

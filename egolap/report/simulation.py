@@ -1,37 +1,97 @@
 """A run's closed-loop results, for its page."""
 
 import base64
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from egolap.evaluation import success
+from egolap.evaluation.paired import Difference
 from egolap.report import charts
 from egolap.report.charts import Chart
-from egolap.runs import trials
-from egolap.runs.folder import RunFolder
+from egolap.runs.trials import SimResult
 
-SHOWN = 4  # evaluations, of the latest steps
+SHOWN = 4  # evaluations of each kind, the latest first
 MAX_VIDEO_BYTES = 2 << 20
 
 
-def describe(run: RunFolder) -> tuple[list[Chart], list[dict[str, Any]]]:
-    """Success during the run, and a table with videos for each evaluation."""
-    found = trials.read_all(run.path)
-    rows = [{"step": each.step, "success": each.success} for each in found if each.purpose == "selection"]
-    curve = charts.curves(
-        "Success in simulation", "On layouts kept for choosing.", rows, {"success": "success"}, tickformat=".0%"
+def start_of(result: SimResult, results: Sequence[SimResult]) -> SimResult | None:
+    """Find the start's result on the same layouts with the same settings. The start itself has none."""
+    if result.step == 0:
+        return None
+    return next((each for each in results if each.step == 0 and _are_comparable(each, result)), None)
+
+
+def leading(results: Sequence[SimResult], step: int) -> SimResult | None:
+    """Choose the result that says most about `step`: by the expert, beside the start, from `eval`, and the largest."""
+
+    def merit(result: SimResult) -> tuple[bool, bool, bool, int]:
+        by_expert, is_paired = result.settings["control"] == "expert", start_of(result, results) is not None
+        return by_expert, is_paired, result.purpose == "eval", len(result.episodes)
+
+    return max((each for each in results if each.step == step), key=merit, default=None)
+
+
+def difference(row: Mapping[str, Any]) -> Difference:
+    """The paired difference in a row of `success.summarise`, with its verdict."""
+    low, high = row["difference_interval"]
+    return Difference(
+        difference=row["difference"],
+        interval=(low, high),
+        verdict="better" if low > 0 else "worse" if high < 0 else "within noise",
     )
-    return [curve], [_evaluation(each) for each in found if each.purpose == "eval"][: -SHOWN - 1 : -1]
 
 
-def _evaluation(result: trials.SimResult) -> dict[str, Any]:
-    videos = []
-    for episode in (each for each in result.episodes if each["video"]):
-        file = result.folder / episode["video"].rpartition("/")[2]
-        if file.exists() and file.stat().length <= MAX_VIDEO_BYTES:
-            videos.append(episode | {"url": f"data:video/webm;base64,{base64.b64encode(file.read_bytes()).decode()}"})
+def curve(results: Sequence[SimResult]) -> Chart:
+    """Chart success during the run, as far as it was measured with the latest settings."""
+    during = [each for each in results if each.purpose == "selection"]
+    rows = [{"step": each.step, "success": each.success} for each in during if _are_comparable(each, during[-1])]
+    note = "On layouts kept for choosing."
+    return charts.curves("Success in simulation", note, rows, {"success": "success"}, tickformat=".0%")
+
+
+def evaluations(results: Sequence[SimResult], served: int | None) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Give tables and videos of `eval --sim`: of the `served` step beside the start, and of all that is left."""
+    latest_first = [each for each in reversed(results) if each.purpose == "eval"]
+    pairs = [(start, each) for each in latest_first if each.step == served and (start := start_of(each, results))]
+    paired = {each.folder for pair in pairs for each in pair}
+    single = [each for each in latest_first if each.folder not in paired]
+    return [_before_and_after(*pair) for pair in pairs[:SHOWN]], [_evaluation(each) for each in single[:SHOWN]]
+
+
+def _are_comparable(first: SimResult, second: SimResult) -> bool:
+    def layouts(result: SimResult) -> list[tuple[str, int]]:
+        return [(episode["task"], episode["seed"]) for episode in result.episodes]
+
+    return first.settings == second.settings and first.purpose == second.purpose and layouts(first) == layouts(second)
+
+
+def _evaluation(result: SimResult) -> dict[str, Any]:
     return {
         "step": result.step,
         "control": result.settings["control"],
         "rows": success.summarise(result.episodes),
-        "videos": videos,
+        "videos": list(_videos(result).values()),
     }
+
+
+def _before_and_after(start: SimResult, result: SimResult) -> dict[str, Any]:
+    before, after = _videos(start), _videos(result)
+    return {
+        "step": result.step,
+        "control": result.settings["control"],
+        "rows": [row | {"change": difference(row)} for row in success.summarise(result.episodes, start.episodes)],
+        "videos": [(before[task], after[task]) for task in after if task in before],
+    }
+
+
+def _videos(result: SimResult) -> dict[str, dict[str, Any]]:
+    """Each task's recorded episode, with its video as a data URL."""
+    videos = {}
+    for episode in result.episodes:
+        if not episode["video"]:
+            continue
+        file = result.folder / episode["video"].rpartition("/")[2]
+        if file.exists() and file.stat().length <= MAX_VIDEO_BYTES:
+            encoded = base64.b64encode(file.read_bytes()).decode()
+            videos[episode["task"]] = episode | {"url": f"data:video/webm;base64,{encoded}"}
+    return videos

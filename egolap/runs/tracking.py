@@ -23,12 +23,13 @@ log = logging.getLogger(__name__)
 
 
 def check_available(config: WandbConfig) -> None:
+    """Refuse a job that asks for wandb where it is not installed."""
     if config.project and not find_spec("wandb"):
         raise UserError("wandb.project is set, but wandb is not installed; install the `wandb` extra")
 
 
 class Tracker:
-    """Works on its own thread, so that a slow or hung client never holds up a step.
+    """Sends the log's rows from a thread of its own, so that a slow or hung client never holds up a step.
 
     wandb cannot take a step back, and a resume repeats steps. So each row is sent once, by the first job to reach it;
     a repeat has the same values.
@@ -42,10 +43,12 @@ class Tracker:
             self._thread.start()
 
     def add(self, row: Row) -> None:
+        """Queue a row, unless the client has fallen too far behind."""
         if self._thread.is_alive() and self._rows.qsize() < BACKLOG:
             self._rows.put(row)
 
     def close(self) -> None:
+        """Wait a while for the queued rows to be sent."""
         if self._thread.is_alive():
             self._rows.put(None)
             self._thread.join(CLOSE_SECONDS)
@@ -69,7 +72,8 @@ class Tracker:
             sent = int(marker.read_text()) if client.offline and marker.exists() else client.step - 1
             for row in itertools.chain(self._run.rows()[:done], iter(self._rows.get, None)):
                 if row["step"] > sent:
-                    client.log(row | self._samples(wandb, row["step"]), step=(sent := row["step"]), commit=True)
+                    sent = row["step"]
+                    client.log(row | self._samples(wandb, sent), step=sent, commit=True)
                     if client.offline:
                         files.write_atomic(marker, str(sent).encode())
             client.finish()
@@ -77,6 +81,7 @@ class Tracker:
             log.warning("wandb failed, and training goes on without it: %s", str(error).partition("\n")[0])
 
     def _samples(self, wandb: Any, step: int) -> dict[str, Any]:
+        """Histograms of a step's rollouts, and now and then a table of completions."""
         if not (file := step_file(self._run, step)).exists():
             return {}
         table = read_step(file, (*TABLE, "valid"))
