@@ -21,7 +21,6 @@ TITLES = {
     "chunk_error_deg": "Error over the whole chunk, degrees",
     "gripper_caught": "Gripper changes caught",
 }
-SHARES = ("success", "gripper_caught")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,12 +65,15 @@ def describe(
             figures[key] = Figure(
                 title=title,
                 value=logged[f"heldout_{key}"],
-                is_share=key in SHARES,
+                is_share=key == "gripper_caught",
                 still=logged.get(f"heldout_still_{key}", 0.0),  # standing still catches no gripper change
                 from_still=validations.against_still(key, step),
                 start=start.get(f"heldout_{key}"),
                 from_start=validations.between(key, 0, step) if step else None,
             )
+    if (false := logged.get("heldout_gripper_false")) is not None:  # a gripper that always changes catches them all
+        title, before = "Gripper changes that are false", start.get("heldout_gripper_false")
+        figures["gripper_false"] = Figure(title=title, value=false, is_share=True, start=before)
     return Served(step=step, reason=_reason(config, step, is_best), figures=figures)
 
 
@@ -86,7 +88,7 @@ def findings(served: Served) -> Iterator[Finding]:
         yield _still_finding(error)
         if error.from_start:
             fact = f"Its error went from the start's {error.start:.2f} cm to {error.value:.2f} cm"
-            fact += f" ({_interval(error.from_start, '+.2f')})."
+            fact += f" ({_interval(error.from_start, '+.2g')})."
             advice = "With `keep_best=true`, a run keeps its start unless a step beats it."
             level = LEVELS[error.from_start.verdict]
             yield Finding(level, fact, advice if level == "problem" and "success" not in served.figures else "")
@@ -144,7 +146,7 @@ def _success_finding(figure: Figure) -> Finding:
 def _still_finding(error: Figure) -> Finding:
     figures = f"{error.value:.2f} cm off over the executed part, against {error.still:.2f} cm"
     if error.from_still:
-        figures += f" ({_interval(error.from_still, '+.2f')})"
+        figures += f" ({_interval(error.from_still, '+.2g')})"
         if error.from_still.verdict == "better":
             return Finding("good", f"The served policy beats standing still: {figures}.")
     elif error.still is not None and error.value < error.still:
