@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 
 RESAMPLES = 4000
 LEVEL = 0.95
+FEWEST_BLOCKS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +45,13 @@ def paired_difference(
         return Difference(difference=difference, interval=(low, high), verdict="within noise")
     won = (low > 0) == higher_is_better
     return Difference(difference=difference, interval=(low, high), verdict="better" if won else "worse")
+
+
+def blocks_of(episodes: Int[np.ndarray, " N"]) -> Int[np.ndarray, " N"]:
+    """What validation resamples: episodes, or stretches of them where they are too few for a useful interval."""
+    if len(set(episodes)) >= FEWEST_BLOCKS:
+        return episodes
+    return np.arange(len(episodes)) * FEWEST_BLOCKS // len(episodes)
 
 
 def _weights(rng: np.random.Generator, count: int) -> Float[np.ndarray, "resamples count"]:

@@ -7,7 +7,6 @@ often a worse policy's.
 
 import logging
 
-import numpy as np
 from etils import epath
 
 from egolap.checkpoints import manifest
@@ -16,12 +15,11 @@ from egolap.cluster.fleet import Fleet, FleetSpec
 from egolap.cluster.workers import Backend, Role
 from egolap.data.mixture import Mixture
 from egolap.evaluation import heldout, success
-from egolap.evaluation.paired import paired_difference
+from egolap.evaluation.paired import blocks_of, paired_difference
 from egolap.evaluation.served import Measures
 from egolap.orchestrator.opening import OpenRun
 from egolap.runs import records
 
-FEWEST_BLOCKS = 8  # that are resampled. With fewer episodes, an interval over episodes could exclude nothing.
 log = logging.getLogger(__name__)
 
 
@@ -115,13 +113,17 @@ class Validator:
 
 
 def _has_less_error(ours: Measures, incumbent: Measures, is_start: bool) -> bool:
-    """Whether the executed part is nearer in centimetres; than the start's, beyond noise and with no worse turns."""
+    """Whether the executed part is nearer in centimetres. Against the start, that alone is not enough.
+
+    The gain must be beyond noise, in that error or else in the cost of the words, and turns must be no worse.
+    """
+    nearer = bool(ours["error_cm"].mean() <= incumbent["error_cm"].mean())
     if not is_start:
-        return bool(ours["error_cm"].mean() <= incumbent["error_cm"].mean())
-    blocks, count = ours["episode"], len(ours["episode"])
-    if len(set(blocks)) < FEWEST_BLOCKS:
-        blocks = np.arange(count) * FEWEST_BLOCKS // count
-    distance, angle = (
-        paired_difference(ours[key][None], incumbent[key][None], blocks, True) for key in ("error_cm", "error_deg")
-    )
-    return distance.verdict == "better" and angle.verdict != "worse"
+        return nearer
+    verdicts = {
+        key: paired_difference(ours[key][None], incumbent[key][None], blocks_of(ours["episode"]), True).verdict
+        for key in ("error_cm", "error_deg", "greedy_cost")
+        if key in ours and key in incumbent
+    }
+    gained = "better" in (verdicts["error_cm"], verdicts.get("greedy_cost"))
+    return nearer and gained and verdicts["error_deg"] != "worse"

@@ -67,7 +67,8 @@ class Pretrainer:
         maker = ExampleMaker(config, self._processor, target, self._data)
         self._batches = SupervisedBatches(config, maker, loader, self._mesh, config.seed)
         # Validation sees whole, unchanged observations and the action alone.
-        plain = config.model_copy(update={"augmentation": UNAUGMENTED, "reasoning_context": 0.0, "flow_samples": 1})
+        unaided = {"augmentation": UNAUGMENTED, "reasoning_context": 0.0, "flow_samples": 1, "flow_huber": 0.0}
+        plain = config.model_copy(update=unaided)
         self._plain_maker = ExampleMaker(plain, self._processor, target, self._data)
 
         shardings, replicated, remat = self._mesh.shardings(current), self._mesh.replicated, setup.hardware.remat

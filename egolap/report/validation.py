@@ -4,12 +4,10 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from egolap.evaluation import heldout
-from egolap.evaluation.paired import Difference, paired_difference
+from egolap.evaluation.paired import Difference, blocks_of, paired_difference
 from egolap.evaluation.served import Measures
 from egolap.runs import records
 from egolap.runs.folder import Row, RunFolder
-
-FEWEST_BLOCKS = 8  # as in checkpoint selection, so that the page agrees with the choice
 
 
 class Validations:
@@ -31,28 +29,20 @@ class Validations:
         """How a measure changed from one step to another, if both were measured."""
         ours, theirs = self.at(after), self.at(before)
         if key == "gripper_caught" and "caught_changes" in ours and "caught_changes" in theirs:
-            blocks = np.repeat(_blocks(ours), ours["gripper_changes"])
+            blocks = np.repeat(blocks_of(ours["episode"]), ours["gripper_changes"])
             return _paired(gripper_outcomes(ours), gripper_outcomes(theirs), blocks, higher_is_better=True)
-        return _paired(ours[key], theirs[key], _blocks(ours)) if key in ours and key in theirs else None
+        return _paired(ours[key], theirs[key], blocks_of(ours["episode"])) if key in ours and key in theirs else None
 
     def against_still(self, key: str, step: int) -> Difference | None:
         """How an error of `step` differs from that of standing still, if it was measured."""
         ours = self.at(step)
-        return _paired(ours[key], ours[f"still_{key}"], _blocks(ours)) if f"still_{key}" in ours else None
+        return _paired(ours[key], ours[f"still_{key}"], blocks_of(ours["episode"])) if f"still_{key}" in ours else None
 
 
 def gripper_outcomes(measures: Measures) -> Float[np.ndarray, " changes"]:
     """For each recorded gripper change, 1 if it was caught and else 0. Their mean is the share that is caught."""
     counts = zip(measures["gripper_changes"], measures["caught_changes"], strict=True)
     return np.concatenate([np.arange(changes) < caught for changes, caught in counts]).astype(float)
-
-
-def _blocks(measures: Measures) -> Int[np.ndarray, " N"]:
-    """What an interval resamples: episodes, or stretches of them where they are few."""
-    episodes = measures["episode"]
-    if len(set(episodes)) >= FEWEST_BLOCKS:
-        return episodes
-    return np.arange(len(episodes)) * FEWEST_BLOCKS // len(episodes)
 
 
 def _paired(
