@@ -35,8 +35,6 @@ class SupervisedConfig(Settings):
     """0 leaves the expert out, and untrained."""
     flow_samples: PositiveInt = 1
     """Draws of noise and time against each prefix."""
-    flow_huber: NonNegativeFloat = 0
-    """If positive, flow errors above this count by their size, and not by their square."""
     insulation: bool = True
     """Keep the flow loss's gradient out of the trunk and the vision encoder."""
     reasoning_context: Share = 0.5

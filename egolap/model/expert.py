@@ -63,7 +63,6 @@ def flow_loss(
     noise: Chunks,
     time: Float[Array, "B *draws"],
     remat: bool = False,
-    huber: float = 0.0,
 ) -> Float[Array, " B"]:
     """Computes each sample's flow-matching loss (Eq. 5 and 6; Lipman et al., 2023).
 
@@ -71,19 +70,13 @@ def flow_loss(
         L = mean((v_φ(x_τ, τ | prefix) − (ε − a))²)
 
     a is the normalised `actions`, ε the `noise` and τ the `time`. The mean is over draws, steps and columns.
-
-    With `huber` = c > 0, each step's mean square m counts as √(m + c²) − c, the pseudo-Huber loss (Song and Dhariwal,
-    2023). The flow then leads to the typical motion, where the square is pulled towards rare large ones.
     """
     noise = noise.reshape(len(actions), -1, *actions.shape[1:])
     time = time.reshape(len(actions), -1)
     noisy = (1 - time[..., None, None]) * actions[:, None] + time[..., None, None] * noise
     predicted = velocity(config, weights, prefix, noisy, time, remat)
     target = noise - actions[:, None]
-    squares = (predicted - target) ** 2
-    if huber:
-        return jnp.mean(jnp.sqrt(squares.mean(-1) + huber**2) - huber, axis=(1, 2))
-    return jnp.mean(squares, axis=(1, 2, 3))
+    return jnp.mean((predicted - target) ** 2, axis=(1, 2, 3))
 
 
 def integrate(config: ModelConfig, weights: Weights, prefix: Prefix, noise: ActionChunk) -> ActionChunk:

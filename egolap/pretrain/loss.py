@@ -41,7 +41,7 @@ def example_losses(
     if config.insulation:
         prefix = jax.lax.stop_gradient(prefix)
     actions, noise, time = map(jnp.asarray, (batch.actions, batch.noise, batch.time))
-    return text, expert.flow_loss(model, weights, prefix, actions, noise, time, remat, config.flow_huber)
+    return text, expert.flow_loss(model, weights, prefix, actions, noise, time, remat)
 
 
 def accumulate(

@@ -67,7 +67,7 @@ class Pretrainer:
         maker = ExampleMaker(config, self._processor, target, self._data)
         self._batches = SupervisedBatches(config, maker, loader, self._mesh, config.seed)
         # Validation sees whole, unchanged observations and the action alone.
-        unaided = {"augmentation": UNAUGMENTED, "reasoning_context": 0.0, "flow_samples": 1, "flow_huber": 0.0}
+        unaided = {"augmentation": UNAUGMENTED, "reasoning_context": 0.0, "flow_samples": 1}
         plain = config.model_copy(update=unaided)
         self._plain_maker = ExampleMaker(plain, self._processor, target, self._data)
 

@@ -26,6 +26,7 @@ LOOKS = {
     # These are meant to be kept out of pre-training. Each is further from the four above than the one before it.
     "ash": Look((0.5, 0.48, 0.43), (-0.3, 0.2, 0.93), 0.95, (0.005, 0.005, 0), (0.002, 0.001, 0)),
     "slate": Look((0.42, 0.44, 0.48), (0.35, -0.35, 0.86), 0.92, (0.015, -0.015, 0.01), (0.006, -0.005, 0)),
+    "steel": Look((0.34, 0.46, 0.49), (0.3, 0.3, 0.9), 0.9, (-0.018, 0.022, 0.015), (0.009, 0.007, 0)),
     "teal": Look((0.26, 0.48, 0.5), (0.2, 0.55, 0.81), 0.87, (-0.025, 0.03, 0.02), (0.015, 0.012, 0)),
 }
 SEEN_LOOKS = (STANDARD, "pine", "walnut", "cherry")
