@@ -11,7 +11,9 @@ Names = Annotated[list[str], COMMAS]
 
 class SimConfig(Settings):
     tasks: Names = ["all"]
-    """Tasks of the suite, their families (pick, place, colour, stack), or Gymnasium ids such as `module:Name-v0`."""
+    """Tasks of the suite, their families (pick, place, colour, stack), or Gymnasium ids such as `module:Name-v0`.
+
+    For a run on simulated data, the default is the tasks of that data."""
     episodes: Annotated[int, Field(ge=1, le=100_000)] = 100
     """For each task."""
     control: Literal["expert", "language"] = "expert"

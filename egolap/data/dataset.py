@@ -34,6 +34,7 @@ SAMPLED_WINDOWS = 512
 FINGERPRINTED_EPISODES = 128
 FEWEST_TO_SET_ASIDE = 4  # training episodes
 GROUNDING = ("subtask", "boxes", "trace")  # columns that an episode may lack
+SIMULATED_TASKS = "simulated tasks: "  # begins the note that lists them
 CURE = "run `egolap data prepare` again"
 
 
@@ -190,6 +191,12 @@ class Dataset:
     @property
     def human(self) -> bool:
         return self.info.category == "human" or self.info.frame == "head"
+
+    @property
+    def simulated_tasks(self) -> list[str]:
+        """The tasks that it demonstrates, if it was simulated."""
+        notes = [note.removeprefix(SIMULATED_TASKS) for note in self.info.notes if note.startswith(SIMULATED_TASKS)]
+        return " ".join(notes).split()
 
     @functools.cached_property
     def motion_sample(self) -> MotionSample:

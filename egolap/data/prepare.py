@@ -137,6 +137,7 @@ def write_set(
     processes: bool = False,
     forward: Direction | None = None,
     down: Direction | None = None,
+    notes: Sequence[str] = (),
 ) -> dataset.Dataset:
     """Writes your own episodes as a dataset at `out`.
 
@@ -156,7 +157,7 @@ def write_set(
                     _check_tool_axes(entries)
         if len({entry.episode for entry in entries}) < len(entries):
             raise UserError("two episodes have the same index; give each its own")
-        writing.finish(folder, entries, layout, name=name, rationale_source=rationale_source)
+        writing.finish(folder, entries, layout, name=name, rationale_source=rationale_source, notes=list(notes))
     return dataset.Dataset(out)
 
 

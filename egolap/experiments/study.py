@@ -66,7 +66,8 @@ def study(
         del rl_arms[NEVER_REASONED]
         dataset = _adaptation_data(supervised, init)
     else:
-        dataset = Mixture(supervised.data or simulated(root / "data", supervised.simulated_episodes))
+        demonstrations = supervised.simulated_episodes, supervised.simulated_tasks
+        dataset = Mixture(supervised.data or simulated(root / "data", *demonstrations))
         check_rationales(dataset)
 
     arms: dict[str, list[RunFolder]] = {name: [] for name in (*rl_arms, CONTROL)}

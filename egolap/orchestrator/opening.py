@@ -184,6 +184,8 @@ def _begin(
     config = plan.config.model_copy(update={"data": str(plan.data.location) if plan.data else ""})
     data = plan.data or Mixture(simulated(run.simulated_data, config.simulated_episodes, config.simulated_tasks))
     metadata = metadata or _first_card(plan, needs, data)
+    if not plan.parent:
+        config = _judged_on_own_tasks(config, data)
     record: dict[str, Any] = {"data_order": DataOrder.for_seed(config.seed)}
     if plan.start:
         plan.start.copy(run.start, state=False)
@@ -208,6 +210,14 @@ def _begin(
         finished=False,
         check_lock=check_lock,
     )
+
+
+def _judged_on_own_tasks(config: Config, data: Mixture) -> Config:
+    """Unless `sim.tasks` is given, make it what simulated data demonstrates. Success elsewhere would choose wrongly."""
+    names = list(dict.fromkeys(name for dataset in data.sets.values() for name in dataset.simulated_tasks))
+    if not names or "tasks" in config.sim.model_fields_set:
+        return config
+    return config.model_copy(update={"sim": config.sim.model_copy(update={"tasks": names})})
 
 
 def _history(start: Checkpoint) -> dict[str, Any]:

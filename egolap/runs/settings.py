@@ -10,6 +10,7 @@ from egolap.errors import UserError
 from egolap.runs.folder import RunFolder
 
 FIXED_IN_FORKS = ("model", "conventions", "lora", "target")
+DERIVED = ("data", "sim.tasks")  # a run works these out, unless they are given
 Config = TypeVar("Config", bound=JobConfig)
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ def for_fork(config: Config, parent: RunFolder) -> tuple[Config, dict[str, Any]]
 
 def report(given: JobConfig, resumed: JobConfig, run: RunFolder) -> None:
     """Say where a resumed run differs from the command, and where its hardware changes."""
-    kept = [f"{key}={value!r}" for key, (_, value) in changes(given, resumed).items() if key != "data"]
+    kept = [f"{key}={value!r}" for key, (_, value) in changes(given, resumed).items() if key not in DERIVED]
     if kept:
         log.info("%s keeps its own %s", run.path, ", ".join(kept))
     for key, (old, new) in changes(type(resumed).model_validate(run.info().config), resumed).items():

@@ -8,7 +8,7 @@ import numpy as np
 
 from egolap import files
 from egolap.config.model import ARM_STATE
-from egolap.data.dataset import Dataset
+from egolap.data.dataset import SIMULATED_TASKS, Dataset
 from egolap.data.episode import Episode, Lens, Poses
 from egolap.data.prepare import write_set
 from egolap.data.spec import Layout
@@ -54,7 +54,8 @@ def simulate(
         frame="base" if embodiment == "robot" else "head", image_size=IMAGE_SIZE, holdout_every=HOLDOUT_EVERY
     )
     read = functools.partial(_episode, chosen, embodiment)
-    return write_set(f"tabletop-{embodiment}", range(episodes), read, layout, out, "simulator state", processes)
+    name, note = f"tabletop-{embodiment}", SIMULATED_TASKS + " ".join(names)
+    return write_set(name, range(episodes), read, layout, out, "simulator state", processes, notes=[note])
 
 
 def demonstrate(env: Tabletop, index: int) -> tuple[Episode, bool]:
