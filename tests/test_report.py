@@ -56,6 +56,12 @@ def marked_up(tmp_path_factory):
     ).folder
 
 
+def traces(page, name):
+    """The values of each trace in the first chart that has one of this name."""
+    charts = page.evaluate("[...document.querySelectorAll('.chart')].map(c => (c.data ?? []).map(t => [t.name, t.y]))")
+    return next([values for _, values in chart] for chart in charts if name in [each for each, _ in chart])
+
+
 def test_summaries_equal_duckdbs_and_pandas_reads_the_files(unbroken):
     run = RunFolder(unbroken())
     table = duckdb.read_parquet(f"{run.rollouts}/*.parquet")
@@ -103,7 +109,7 @@ def test_the_page_works_offline_and_text_stays_text(grpo, marked_up, visit, tmp_
     rewards = [float(text) for text in page.locator("#completions td:nth-child(3)").all_inner_texts()]
     assert len(rewards) == 8 and rewards == sorted(rewards, reverse=True)
     page.fill("input[type=range]", "1")
-    first, chosen = page.evaluate("document.querySelectorAll('.chart')[1].data.map(trace => trace.y)")
+    first, chosen = traces(page, "first step")
     assert chosen == first and chosen[-1] == pytest.approx(rows(tmp_path)[0]["invalid_rate"], abs=1e-4)
     assert page.locator("#motions .js-plotly-plot").count() == 2
     assert not trouble
@@ -114,7 +120,7 @@ def test_the_page_works_offline_and_text_stays_text(grpo, marked_up, visit, tmp_
 def test_pretraining_gets_its_curves(sft, visit, tmp_path):
     here("report", sft, "--out", tmp_path / "page.html")
     page, trouble = visit(tmp_path / "page.html")
-    assert page.evaluate("document.querySelector('.chart').data[0].y") == [row["text_loss"] for row in rows(sft)]
+    assert traces(page, "training")[0] == [row["text_loss"] for row in rows(sft)]
     assert not trouble
 
 

@@ -147,3 +147,11 @@ def test_training_every_part_resumes_on_ray_to_the_same_bits(small, tmp_path):
 def test_a_model_that_transformers_lacks_is_not_exported(small, tmp_path):
     with pytest.raises(egolap.UserError, match="no keypoints"):
         here("export", small, "--out", tmp_path / "out")
+
+
+def test_a_new_look_is_simulated_and_judged_on_its_own_tasks(small, tmp_path):
+    look = ["simulated_episodes=3", "simulated_tasks=block-on-plate@teal"]
+    here(*GRPO, "--init", small, "--out", tmp_path, "steps=1", "validation.every=0", *look)
+    assert Mixture(tmp_path / "data").digest != Mixture(small / "data").digest
+    found = here("eval", tmp_path, "--sim", "episodes=1", "workers=0", "max_steps=3")
+    assert [row["task"] for row in found["tasks"]] == ["block-on-plate@teal"]
