@@ -11,17 +11,26 @@ from egolap.errors import JobError, UserError
 
 UPDATES = ("bench-small", "bench-paper", "group-8", "group-256", "one-camera", "reasoning", "ragged")
 OTHERS = {
-    "trained": "trained:measure", "pretrain": "pretraining:measure", "sampling": "roles:sampling",
-    "reward": "roles:reward", "sync": "roles:weight_sync", "checkpoint": "roles:checkpoint", "policy": "policy:measure",
-    "prepare": "data:preparing", "loader": "data:loading", "startup": "startup:measure", "fleet": "fleet:measure",
+    "trained": "trained:measure",
+    "pretrain": "pretraining:measure",
+    "sampling": "roles:sampling",
+    "reward": "roles:reward",
+    "sync": "roles:weight_sync",
+    "checkpoint": "roles:checkpoint",
+    "policy": "policy:measure",
+    "prepare": "data:preparing",
+    "loader": "data:loading",
+    "startup": "startup:measure",
+    "fleet": "fleet:measure",
     "report": "report:measure",
-}  # fmt: skip
+}
 NOT_IN_ALL = ("bench-paper", "trained", "prepare")  # they need a GPU, or your recordings
 
 
 def run(name: str, repeats: int, overrides: Sequence[str]) -> dict[str, Any]:
+    """Runs one benchmark by name, or `all` of them, and returns the measurements."""
     if name == "all":
-        return {each: _apart(each, repeats) for each in (*UPDATES, *OTHERS) if each not in NOT_IN_ALL}
+        return {each: _in_subprocess(each, repeats) for each in (*UPDATES, *OTHERS) if each not in NOT_IN_ALL}
     if name in UPDATES:
         return pkgutil.resolve_name(f"{__name__}.update:measure")(name, repeats, overrides)
     if name not in OTHERS:
@@ -29,9 +38,10 @@ def run(name: str, repeats: int, overrides: Sequence[str]) -> dict[str, Any]:
     return pkgutil.resolve_name(f"{__name__}.{OTHERS[name]}")(repeats, overrides)
 
 
-def _apart(name: str, repeats: int) -> dict[str, Any]:
-    """In a process of its own, so that its memory is its own."""
+def _in_subprocess(name: str, repeats: int) -> dict[str, Any]:
+    """Runs a benchmark in a process of its own, so that its peak memory is its own."""
     command = [sys.executable, "-m", "egolap", "bench", name, "--updates", str(repeats), "--json"]
-    if (done := subprocess.run(command, stdout=subprocess.PIPE, check=False)).returncode:
+    done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
+    if done.returncode:
         raise JobError(f"the benchmark {name} failed")
     return json.loads(done.stdout)

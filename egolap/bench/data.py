@@ -26,24 +26,28 @@ BATCH, BATCHES = 32, 20
 
 
 class Recordings(Settings):
+    """Options of `egolap bench prepare`: the recordings, and how to read them."""
+
     source: str
     spec: str
     urdf: Path | None = None
 
 
 class Prepared(Settings):
+    """Options of `egolap bench loader`: a prepared dataset, or else a random one."""
+
     data: str = ""
 
 
 def preparing(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
-    """Beside decoding the same videos to RGB arrays and doing nothing with them, on as many threads."""
+    """Times `data prepare`, beside only decoding the same videos to RGB arrays on as many threads."""
     own = [text for text in overrides if text.partition("=")[0] in Recordings.model_fields]
     options = timing.options(Recordings, own)
-    spec, source = load_spec(options.spec, [text for text in overrides if text not in own]), open_source(options.source)
+    spec = load_spec(options.spec, [text for text in overrides if text not in own])
+    source = open_source(options.source)
     cameras = survey(source, spec, options.urdf).cameras
-    videos = {
-        file for i in source.indices for file in source.files(i, cameras) if file.suffix == ".mp4" and file.exists()
-    }
+    files = [file for index in source.indices for file in source.files(index, cameras)]
+    videos = {file for file in files if file.suffix == ".mp4" and file.exists()}
     with timing.scratch() as scratch, ThreadPoolExecutor(process.cores()) as pool:
         outs = (scratch / str(i) for i in itertools.count())
         seconds = timing.seconds(
@@ -62,13 +66,16 @@ def preparing(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
 
 
 def loading(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
-    """On one thread: shuffled windows as 224² pixels, token ids and normalised chunks."""
+    """Times loading shuffled samples as 224² pixels, token ids and normalised chunks, on one thread."""
     options, conventions = timing.options(Prepared, overrides), Conventions()
     with timing.scratch() as scratch:
         place = options.data or workloads.make_set(workloads.WORKLOADS["bench-small"], 256, scratch / "set").location
         start = time.perf_counter()
-        (data := Mixture(place)).verify()
-        opening, order, positions = time.perf_counter() - start, loader.Loader(data.train, 0), itertools.count()
+        data = Mixture(place)
+        data.verify()
+        opening = time.perf_counter() - start
+        order = loader.Loader(data.train, 0)
+        positions = itertools.count()
         tokenizer = Tokenizer(fit_tokenizer([data.train[0].instruction], conventions, 1024), conventions)
         processor = Processor(tokenizer, ModelConfig(), contract.robots_for_datasets(contract.adapt({}, data), data))
 
@@ -90,6 +97,7 @@ def loading(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
 
 def _decode(file: Path) -> None:
     with av.open(file) as video:
-        video.streams.video[0].thread_count, scaler = 1, av.video.reformatter.VideoReformatter()
+        video.streams.video[0].thread_count = 1
+        scaler = av.video.reformatter.VideoReformatter()
         for frame in video.decode(video=0):
             scaler.reformat(frame, format="rgb24", threads=1).to_ndarray()

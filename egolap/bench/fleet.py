@@ -28,16 +28,22 @@ WARM_UP = 2  # steps, by which the queue is in its steady state
 
 
 class StandInGrpo(Grpo):
+    """GRPO whose actors sleep in place of sampling."""
+
     def actor(self) -> Role:
+        """Returns the stand-in sampler's role."""
         return Role(stand_ins.TimedSampler, (self.sampler_settings,))
 
 
 class StandInJob(RlJob):
+    """An RL job whose learner sleeps in place of training."""
+
     def learner_role(self, setup: LearnerSetup) -> Role:
+        """Returns the stand-in learner's role."""
         return Role(stand_ins.TimedLearner, ())
 
     def begin(self, step: int) -> None:
-        """Start-up is not what is measured, so work begins when every actor has had its time to come up."""
+        """Waits for every actor to come up before work begins, since start-up is not what is measured."""
         deadline = time.monotonic() + self.config.cluster.start_seconds
         while any(each["state"] != "up" for each in self.processes()) and time.monotonic() < deadline:
             time.sleep(0.2)
@@ -45,6 +51,7 @@ class StandInJob(RlJob):
 
 
 def measure(updates: int, overrides: Iterable[str] = ()) -> dict[str, Any]:
+    """Times updates on Ray, and compares them with the ideal of no orchestration overhead."""
     config = GrpoConfig.parse(loading.override(SETTINGS, overrides), "fleet")
     workload = workloads.WORKLOADS["bench-small"]
     with tempfile.TemporaryDirectory(prefix="egolap-bench-") as scratch:
@@ -61,7 +68,8 @@ def measure(updates: int, overrides: Iterable[str] = ()) -> dict[str, Any]:
         seconds = statistics.fmean(row["seconds"] for row in run.folder.rows()[WARM_UP : WARM_UP + updates])
     requests = config.observations / (config.sampling.batch * config.sampler.devices)
     sampling = stand_ins.REQUEST_SECONDS * requests / max(1, config.fleet.actors)
-    ideal = (max if config.fleet.staleness else sum)([sampling, stand_ins.LEARN_SECONDS])
+    # With staleness, sampling and learning overlap.
+    ideal = max(sampling, stand_ins.LEARN_SECONDS) if config.fleet.staleness else sampling + stand_ins.LEARN_SECONDS
     return {
         "actors": config.fleet.actors,
         "seconds_per_update": seconds,

@@ -22,6 +22,7 @@ SHAPE = 1, 8, 48
 
 
 def measure(config: GrpoConfig, data: Mixture, start: Path) -> dict[str, Any]:
+    """Returns each kind of attention's mean log-prob gap. Raises if one that the job uses is over `LIMIT`."""
     found = manifest.Checkpoint.open(start)
     model = found.metadata.model
     batch = found.metadata.processor(data).batch([data.train[0].observation])

@@ -24,16 +24,17 @@ STATE = np.tile([0.0, 0, 0, 1, 0, 0, 0, 1, 0, 1], 2)
 
 
 def measure(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
+    """Times policy calls in this process, and through the server."""
     timing.options(Settings, overrides)
     workload = workloads.WORKLOADS["bench-small"]
     with timing.scratch() as scratch:
         workloads.make_checkpoint(workload, workloads.make_set(workload, 2, scratch / "set"), scratch / "start")
-        return latency(scratch / "start", workload.precision, CALLS * repeats) | _served(
-            scratch / "start", CALLS * repeats
-        )
+        calls = CALLS * repeats
+        return latency(scratch / "start", workload.precision, calls) | _served(scratch / "start", calls)
 
 
 def latency(checkpoint: Path, precision: str, calls: int) -> dict[str, float]:
+    """Returns the median milliseconds of `Policy.infer`, on 224² and on 720p images."""
     policy, small, large = Policy(checkpoint, precision), _images(224, 224), _images(720, 1280)
     return {
         "policy_ms": 1000 * timing.seconds(lambda: policy.infer("pick it up", small, STATE), calls),
@@ -48,20 +49,18 @@ def _images(height: int, width: int) -> dict[Any, np.ndarray]:
 
 
 def _served(checkpoint: Path, calls: int) -> dict[str, float]:
-    """The client's round trip, with its packing, less the time that the server spent in `Policy`."""
+    """Measures the client's round trip, with its packing, less the time that the server spent in `Policy`."""
     command = [sys.executable, "-m", "egolap", "serve", str(checkpoint), "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | {"EGOLAP_TOKEN": ""}) as server:
         try:
-            if not (
-                address := next(filter(None, (re.search(r"ws://\S+", line) for line in server.stderr or ())), None)
-            ):
+            matches = (re.search(r"ws://\S+", line) for line in server.stderr or ())
+            address = next(filter(None, matches), None)
+            if not address:
                 raise JobError("the server did not start")
             with connect(address[0], compression=None, proxy=None) as client:
                 client.recv()
-                request, added = (
-                    {"prompt": "pick it up", "observation": _images(224, 224) | {"state": STATE}},
-                    [],
-                )
+                request = {"prompt": "pick it up", "observation": _images(224, 224) | {"state": STATE}}
+                added = []
                 for _ in range(calls):
                     start = time.perf_counter()
                     client.send(wire.pack(request))

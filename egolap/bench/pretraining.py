@@ -14,16 +14,21 @@ from egolap.runs.folder import RunFolder
 from egolap.targets.target import make_target
 
 SETTINGS = {
-    "batch_size": 8, "microbatches": 8, "precision": "float32", "flow_weight": 0, "reasoning_context": 1,
-    "reasoning_loss": 1, "augmentation": UNAUGMENTED.model_dump(), "validation": {"every": 0},
-}  # fmt: skip
+    "batch_size": 8,
+    "microbatches": 8,
+    "precision": "float32",
+    "flow_weight": 0,
+    "reasoning_context": 1,
+    "reasoning_loss": 1,
+    "augmentation": UNAUGMENTED.model_dump(),
+    "validation": {"every": 0},
+}
 
 
 def measure(steps: int, overrides: Iterable[str]) -> dict[str, Any]:
-    config, workload = (
-        timing.options(PretrainConfig, overrides, steps=1 + steps, **SETTINGS),
-        workloads.WORKLOADS["bench-small"],
-    )
+    """Runs a pre-training job and times its steps. The first one compiles, and is not counted."""
+    config = timing.options(PretrainConfig, overrides, steps=1 + steps, **SETTINGS)
+    workload = workloads.WORKLOADS["bench-small"]
     with timing.scratch() as scratch:
         data = workloads.make_set(workload, 64, scratch / "set")
         metadata = workloads.make_checkpoint(workload, data, scratch / "start")

@@ -1,5 +1,6 @@
 """`egolap bench report`: the report of a run with ten million rollouts, and the cost of logging them."""
 
+import math
 import resource
 import statistics
 import subprocess
@@ -32,12 +33,12 @@ PHASES = ("seconds", "wait_seconds", "reward_seconds", "learn_seconds")
 
 
 def measure(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
-    """Once, whatever `repeats`."""
+    """Writes a run of random rollouts, and times its report once, whatever `repeats`."""
     rng, config = np.random.default_rng(0), timing.options(GrpoConfig, overrides)
     size = config.observations * config.sampling.group_size
     with tempfile.TemporaryDirectory(prefix="egolap-bench-") as scratch:
         dataset = workloads.make_set(workloads.WORKLOADS["bench-small"], config.observations, Path(scratch, "set"))
-        config = config.model_copy(update={"data": str(dataset.location), "steps": -(-ROLLOUTS // size)})
+        config = config.model_copy(update={"data": str(dataset.location), "steps": math.ceil(ROLLOUTS / size)})
         run = RunFolder(scratch)
         run.write_info(
             RunInfo(
@@ -45,7 +46,8 @@ def measure(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
             )
         )
         made, logging = [], []
-        for scored in (_random_step(config, dataset, rng) for _ in range(DISTINCT_STEPS)):
+        for _ in range(DISTINCT_STEPS):
+            scored = _random_step(config, dataset, rng)
             start = time.perf_counter()
             records.write_rollouts(run, scored)
             row = records.summarise(scored)
@@ -74,9 +76,9 @@ def _random_step(config: GrpoConfig, dataset: Mixture, rng: np.random.Generator)
     texts, groups = [], []
     for _ in range(config.observations):
         motions = rng.normal(0, 8, (2, 7)) + rng.normal(0, 2, (1 + shape[0], 2, 7))
-        target, *said = (grammar.write(motion, grippers, Conventions()) for motion in motions)
-        said = [text if rng.random() > 0.02 else text[:-3] for text in said]
-        texts.append(TextGroup(target=Target(action=target, grippers=list(grippers)), texts=said, actions=said))
+        target, *sampled = (grammar.write(motion, grippers, Conventions()) for motion in motions)
+        sampled = [text if rng.random() > 0.02 else text[:-3] for text in sampled]
+        texts.append(TextGroup(target=Target(action=target, grippers=list(grippers)), texts=sampled, actions=sampled))
         tokens, logprobs = rng.integers(3, 300, shape, np.int32), -rng.random(shape, np.float32)
         samples = Completions(tokens=tokens, lengths=(tokens > 0).sum(1), finished=tokens[:, 0] > 0)
         groups.append(
@@ -89,6 +91,10 @@ def _random_step(config: GrpoConfig, dataset: Mixture, rng: np.random.Generator)
             )
         )
     return records.ScoredStep(
-        step=1, version=0, samples=[dataset.train[i] for i in range(config.observations)],
-        targets=[text.target for text in texts], groups=groups, scores=Scorer(RewardConfig()).score(texts),
-    )  # fmt: skip
+        step=1,
+        version=0,
+        samples=[dataset.train[i] for i in range(config.observations)],
+        targets=[text.target for text in texts],
+        groups=groups,
+        scores=Scorer(RewardConfig()).score(texts),
+    )

@@ -32,7 +32,7 @@ MILLIONS = {"small": 1, "large": 256}  # of weights
 
 
 def sampling(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
-    """An actor's unit of work: images, sampling and the reference."""
+    """Times one rollout request: encoding the images, sampling, and scoring under the reference."""
     results: dict[str, Any] = {}
     with timing.scratch() as scratch:
         data = workloads.make_set(SMALL, 8, scratch / "set")
@@ -62,15 +62,20 @@ def sampling(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
 
 
 def reward(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
-    """Distinct two-arm completions, from token ids to advantages. The loop is given their parsed motions."""
+    """Times scoring distinct two-arm completions, from token ids to advantages.
+
+    The baseline is a SciPy loop, which is given their parsed motions.
+    """
     config, conventions, rng = timing.options(RewardConfig, overrides), Conventions(), np.random.default_rng(0)
-    codec = Tokenizer(tokenizer := fit_tokenizer([], conventions, 1024), conventions)
-    service, results = RewardService(config, tokenizer, conventions, False), {}
+    fitted = fit_tokenizer([], conventions, 1024)
+    tokenizer = Tokenizer(fitted, conventions)
+    service = RewardService(config, fitted, conventions, False)
+    results = {}
     for groups in (1, 32, 512):
         motions = rng.normal(0, [6, 6, 6, 20, 20, 20, 1], (groups, 65, 2, 7))
         texts = [[grammar.write(motion, [True, True], conventions) for motion in group] for group in motions]
         targets = [Target(action=group[0], grippers=[True, True]) for group in texts]
-        samples = [_samples([codec.target(text)[0][1:] for text in group[1:]]) for group in texts]
+        samples = [_samples([tokenizer.target(text)[0][1:] for text in group[1:]]) for group in texts]
         seconds = timing.seconds(functools.partial(service.score, targets, samples), 3 * repeats)
         results[f"completions_{64 * groups}"] = {"ms": 1000 * seconds}
         if groups == 32:
@@ -80,7 +85,7 @@ def reward(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
 
 
 def weight_sync(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
-    """bfloat16 weights after a step of 1e-6: the learner's packing, and a receiver's unpacking and check."""
+    """Times encoding and decoding a weight update, for bfloat16 weights after a step of 1e-6."""
     timing.options(Settings, overrides)
     results = {}
     for name, millions in MILLIONS.items():
@@ -103,22 +108,24 @@ def weight_sync(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
 
 
 def checkpoint(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
-    """How long a save holds up training, how long until it is on the disk, and checking and loading it again."""
+    """Times how long a save blocks training, how long it takes in all, and verifying and loading it again."""
     config, results = timing.options(CheckpointConfig, overrides), {}
     with timing.scratch() as scratch:
         metadata = workloads.make_checkpoint(SMALL, workloads.make_set(SMALL, 2, scratch / "set"), scratch / "start")
         for name, millions in MILLIONS.items():
             tensors, run = jax.device_put(_random_weights(millions)), files.path(scratch / name)
-            saver, steps, held, whole = store.Saver(run, config, metadata), itertools.count(1), [], []
+            saver = store.Saver(run, config, metadata)
+            steps = itertools.count(1)
+            blocking, total = [], []
             for _ in range(repeats):
-                held.append(
+                blocking.append(
                     timing.seconds(functools.partial(saver.save, next(steps), wire.digest({}), tensors, {}), 1, 0)
                 )
-                whole.append(held[-1] + timing.seconds(saver.wait, 1, 0))
+                total.append(blocking[-1] + timing.seconds(saver.wait, 1, 0))
             results[name] = {
                 "mib": sum(each.nbytes for each in tensors.values()) / 2**20,
-                "blocking_seconds": np.median(held),
-                "save_seconds": np.median(whole),
+                "blocking_seconds": np.median(blocking),
+                "save_seconds": np.median(total),
                 "resume_seconds": timing.seconds(functools.partial(_restore, run), repeats, 0),
             }
             shutil.rmtree(run)

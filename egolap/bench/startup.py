@@ -19,6 +19,8 @@ GROUP = {"target": "move up 2 cm, open gripper", "completions": ["open gripper",
 
 
 def measure(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
+    """Times the light commands, and GRPO's first step in one process and on Ray."""
+
     def run(*arguments: Any) -> None:
         subprocess.run([*EGOLAP, *map(str, arguments)], capture_output=True, check=True)
 
@@ -38,9 +40,11 @@ def measure(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
 
 
 def _until_step(job: list[str], folder: Path, step: int) -> float:
-    """The compilation cache starts out empty."""
-    environment, run = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")}, RunFolder(folder / "run")
-    command, start = [*EGOLAP, *job, f"steps={step}", "--out", str(run.path)], time.perf_counter()
+    """Returns the seconds until the job logs `step`. The compilation cache in `folder` starts out empty."""
+    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")}
+    run = RunFolder(folder / "run")
+    command = [*EGOLAP, *job, f"steps={step}", "--out", str(run.path)]
+    start = time.perf_counter()
     with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
         while len(run.rows()) < step:
             if process.poll():

@@ -19,17 +19,19 @@ Options = TypeVar("Options", bound=Settings)
 
 
 def options(schema: type[Options], overrides: Iterable[str], **defaults: Any) -> Options:
+    """Parses a benchmark's `key=value` overrides, on top of `defaults`."""
     return schema.parse(loading.override(defaults, overrides), "bench")
 
 
 @contextlib.contextmanager
 def scratch() -> Iterator[Path]:
+    """Yields a temporary folder."""
     with tempfile.TemporaryDirectory(prefix="egolap-bench-") as folder:
         yield Path(folder)
 
 
 def seconds(work: Callable[[], Any], repeats: int, warm_up: int = 1) -> float:
-    """The median."""
+    """Returns the median duration of `repeats` calls of `work`, after `warm_up` untimed ones."""
     times = []
     for _ in range(warm_up + repeats):
         start = time.perf_counter()
@@ -39,17 +41,18 @@ def seconds(work: Callable[[], Any], repeats: int, warm_up: int = 1) -> float:
 
 
 def peak_mib(who: int = resource.RUSAGE_SELF) -> int:
+    """Returns the peak resident memory of this process, or of its children."""
     return resource.getrusage(who).ru_maxrss >> (20 if sys.platform == "darwin" else 10)
 
 
 def heap_mib() -> int:
-    """Without mapped files, whose pages the system takes back when it needs them."""
+    """Returns the resident memory without mapped files, whose pages the system takes back when it needs them."""
     memory = psutil.Process().memory_info()
     return (memory.rss - getattr(memory, "shared", 0)) >> 20
 
 
 def matmul_gflops(precision: str) -> float:
-    """Of one large square matmul."""
+    """Measures the device's GFLOP/s on one large square matmul."""
     import jax
 
     size = 2048 if jax.default_backend() == "cpu" else 8192
@@ -58,6 +61,7 @@ def matmul_gflops(precision: str) -> float:
 
 
 def device() -> str:
+    """Names the device and the version of JAX."""
     import jax
 
     return f"{jax.devices()[0].device_kind}, JAX {jax.__version__}"

@@ -23,6 +23,8 @@ KEPT_EPISODES = 12
 
 
 class Options(Settings):
+    """Options of `egolap bench trained`."""
+
     data: str
     out: str = ""
     """Where the trained model is kept, so that it is trained only once."""
@@ -31,6 +33,7 @@ class Options(Settings):
 
 
 def measure(updates: int, overrides: Iterable[str]) -> dict[str, Any]:
+    """Pre-trains the model, and times GRPO updates with and without the prefix tree."""
     options, workload = timing.options(Options, overrides), workloads.WORKLOADS["bench-small"]
     with timing.scratch() as scratch:
         out, data = Path(options.out or scratch), Mixture(dataset.Dataset(options.data).folder)
@@ -60,17 +63,24 @@ def measure(updates: int, overrides: Iterable[str]) -> dict[str, Any]:
 def _training(data: Path, steps: int, rate: float) -> PretrainConfig:
     return PretrainConfig.model_validate(
         {
-            "data": str(data), "steps": steps, "batch_size": 4, "precision": "float32", "ema_decay": 0.9,
-            "flow_weight": 0, "reasoning_context": 0, "validation": {"every": 0},
+            "data": str(data),
+            "steps": steps,
+            "batch_size": 4,
+            "precision": "float32",
+            "ema_decay": 0.9,
+            "flow_weight": 0,
+            "reasoning_context": 0,
+            "validation": {"every": 0},
             "optimizer": {"learning_rate": rate, "warmup_steps": steps // 10, "decay_steps": steps},
         }
-    )  # fmt: skip
+    )
 
 
 def _words(data: Mixture, size: int) -> tokenizers.Tokenizer:
+    """Builds a word-level tokenizer of `size` tokens that covers the prompts and the grammar."""
     splitter = tokenizers.pre_tokenizers.Split(tokenizers.Regex(PIECES), "isolated")
     seen = [data.train[position] for position in data.train.evenly_spaced(256)]
-    texts = [prompt.write_prompt(w.instruction, frame, w.state) for w in seen for frame in prompt.FRAME_NAMES]
+    texts = [prompt.write_prompt(each.instruction, frame, each.state) for each in seen for frame in prompt.FRAME_NAMES]
     texts += [f" {a.positive} {a.negative} {a.unit}, 0123456789." for a in grammar.AXES]
     texts += [f" {text}" for text in (*grammar.GRIPPER_PHRASES, *grammar.ARM_LABELS)] + [Conventions().action_marker]
     words = dict.fromkeys(
@@ -83,8 +93,9 @@ def _words(data: Mixture, size: int) -> tokenizers.Tokenizer:
 
 
 def _fill_cameras(data: Mixture, out: Path, count: int) -> None:
-    """Some episodes, with their images repeated up to `count`, so that the prefix is `bench-small`'s."""
-    (source,), entries = data.sets.values(), []
+    """Copies some episodes, with their images repeated up to `count`, so that the prefix is `bench-small`'s."""
+    (source,) = data.sets.values()
+    entries = []
     shutil.rmtree(out, ignore_errors=True)
     for entry in source.index.slice(0, KEPT_EPISODES).to_pylist():
         table = dataset.read_episode(source.folder, entry["episode"])

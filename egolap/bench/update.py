@@ -19,11 +19,14 @@ PHASES = ("wait_seconds", "reward_seconds", "learn_seconds")
 
 
 class UnsavedJob(RlJob):
+    """An RL job that writes no checkpoints."""
+
     def save(self, step: int) -> None:
         """Save nothing. At the paper's size, that would take longer than the updates."""
 
 
 def measure(name: str, updates: int, overrides: Iterable[str] = ()) -> dict[str, Any]:
+    """Times the GRPO updates of the workload `name`, on random weights and data."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")  # both roles share the device
     workload = workloads.WORKLOADS[name]
     config = workloads.configure(workload, 1 + updates, overrides)
@@ -32,7 +35,8 @@ def measure(name: str, updates: int, overrides: Iterable[str] = ()) -> dict[str,
         data = workloads.make_set(workload, config.steps * config.observations, scratch / "set")
         workloads.make_checkpoint(workload, data, scratch / "start")
         more = parity.measure(config, data, scratch / "start") if config.precision == "bfloat16" else {}
-        more |= policy.latency(scratch / "start", config.precision, 20) if name == "bench-paper" else {}
+        if name == "bench-paper":
+            more |= policy.latency(scratch / "start", config.precision, 20)
         return time_updates(config, data, scratch / "start", scratch / "run") | more
 
 
@@ -42,7 +46,8 @@ def time_updates(config: GrpoConfig, data: Mixture, start: Path, out: Path) -> d
     before = timing.matmul_gflops(config.precision)
     with open_run(config, RlRequirements(Grpo), out, start) as run, UnsavedJob.started(Grpo, run) as job:
         job.train()
-    (first, *rows), peak = run.folder.rows(), timing.peak_mib()
+    first, *rows = run.folder.rows()
+    peak = timing.peak_mib()
     rate = (before + timing.matmul_gflops(config.precision)) / 2
     median = {key: statistics.median(row[key] for row in rows) for key in ("seconds", "tokens", *PHASES)}
     prompt_tokens = run.metadata.processor(data).token_counts(data.train).prompt

@@ -31,6 +31,8 @@ REWARDS = {"function": f"{__name__}:arbitrary_cost", "replace": True}
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
+    """A model size, and the GRPO settings with which it is timed."""
+
     model: ModelConfig
     observations: int = 4
     precision: str = "float32"
@@ -59,25 +61,33 @@ SAMPLED_TOGETHER = 256  # rows; fewer make a slow matmul
 
 
 def configure(workload: Workload, steps: int, overrides: Iterable[str]) -> GrpoConfig:
+    """Returns a workload's GRPO config. Unless it is given, the rollout batch is sized for an efficient matmul."""
     settings: dict[str, Any] = {
-        "steps": steps, "observations": workload.observations, "precision": workload.precision, "rewards": REWARDS,
-        "fleet": {"actors": 0}, "update": workload.update, "validation": {"every": 0},
+        "steps": steps,
+        "observations": workload.observations,
+        "precision": workload.precision,
+        "rewards": REWARDS,
+        "fleet": {"actors": 0},
+        "update": workload.update,
+        "validation": {"every": 0},
         "sampling": {"max_tokens": COMPLETION_TOKENS, "ignore_eos": True} | workload.sampling,
-    }  # fmt: skip
-    config = timing.options(GrpoConfig, overrides := list(overrides), **settings)
+    }
+    overrides = list(overrides)
+    config = timing.options(GrpoConfig, overrides, **settings)
     batch = min(SAMPLED_TOGETHER // config.sampling.group_size, config.observations // max(1, config.fleet.actors))
     settings["sampling"].setdefault("batch", max(1, batch))
     return timing.options(GrpoConfig, overrides, **settings)
 
 
 def arbitrary_cost(group: ParsedGroup) -> Float[np.ndarray, " G"]:
-    """Random weights never speak the grammar. This gives their completions different rewards all the same."""
+    """Gives completions different rewards, although random weights never produce a valid action."""
     return np.array([sum(text.encode()) % 97 for text in group.texts], float)
 
 
-def make_set(workload: Workload, windows: int, folder: Path) -> Mixture:
+def make_set(workload: Workload, samples: int, folder: Path) -> Mixture:
+    """Writes a dataset of one random episode, whose prompts have `PROMPT_TOKENS` tokens."""
     rng = np.random.default_rng(0)
-    count = max(2, windows)
+    count = max(2, samples)
     template = len(prompt.write_prompt("", "base", np.zeros(20)).split())  # the lone comma stands for BOS
     size = workload.model.vision.image_size
     episode = Episode(
@@ -96,7 +106,7 @@ def make_set(workload: Workload, windows: int, folder: Path) -> Mixture:
 def make_checkpoint(
     workload: Workload, data: Mixture, folder: Path, tokenizer: tokenizers.Tokenizer | None = None
 ) -> ModelMetadata:
-    """By default with one token for each word, most of them numbers."""
+    """Writes a checkpoint of random weights. The default tokenizer has a token for each word, mostly numbers."""
     from egolap.checkpoints import store  # the reward service imports this module, and must not wait for JAX
 
     if tokenizer is None:

@@ -35,10 +35,12 @@ log = logging.getLogger(__name__)
 
 
 class DamagedError(UserError):
-    pass
+    """A checkpoint's file is missing, unreadable, or does not match its checksum."""
 
 
 class PrunedError(UserError):
+    """A running job removed the checkpoint while it was being read."""
+
     def __init__(self, folder: epath.Path) -> None:
         super().__init__(f"{folder} was removed by its run while it was being read; try again, or copy it first")
 
@@ -71,7 +73,7 @@ class ModelMetadata(Settings):
         return self.pretrained and self.actions == "language"
 
     def processor(self, data: Mixture | None = None, trained_on: bool = False) -> Processor:
-        """The processor for the checkpoint's own robots, or for `data`; see `contract.robots_for_datasets`."""
+        """Builds the processor for the checkpoint's own robots, or for `data`; see `contract.robots_for_datasets`."""
         robots = contract.robots_for_datasets(self.embodiments, data, trained_on) if data else self.embodiments
         for name, robot in robots.items():
             if robot.action_size > self.model.expert.size:
@@ -79,13 +81,15 @@ class ModelMetadata(Settings):
         return Processor(Tokenizer(self.tokenizer, self.conventions), self.model, robots)
 
     def having_seen(self, data: Mixture) -> Self:
-        """This metadata, for a model that has also been trained on `data`."""
+        """Returns this metadata, for a model that has also been trained on `data`."""
         seen = [each for dataset in data.sets.values() for each in dataset.train.fingerprints().values()]
         return self.model_copy(update={"trained_episodes": list(dict.fromkeys([*self.trained_episodes, *seen]))})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
+    """A committed checkpoint, as its manifest describes it. `store` reads its arrays."""
+
     folder: epath.Path
     format: int
     step: int
@@ -95,6 +99,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, location: files.PathLike) -> Self:
+        """Reads the manifest and the tokenizer. `verify` checks the files' checksums."""
         folder = files.path(location)
         try:
             fields = json.loads((folder / MANIFEST).read_bytes())
@@ -119,7 +124,7 @@ class Checkpoint:
         )
 
     def verify(self, state: bool, committed: bool = True) -> Self:
-        """Read every file that will be used. The optimiser's `state` matters only for resuming."""
+        """Checks the checksum of every file that will be used. The optimiser's `state` matters only for resuming."""
         for name, digest in self._files(state).items():
             with contextlib.suppress(FileNotFoundError):
                 if _digest_file(self.folder / name) == digest:
@@ -160,22 +165,29 @@ def commit(folder: epath.Path, step: int, weights_digest: str, metadata: ModelMe
 
 
 def step_folder(run: epath.Path, step: int) -> epath.Path:
+    """Returns where a run's checkpoint of `step` goes."""
     return run / "checkpoints" / f"step-{step:06d}"
 
 
 def saved_steps(run: epath.Path, committed: bool = True) -> list[int]:
+    """Lists a run's checkpoint steps in order. With `committed=False`, partly written ones count too."""
     folders = (run / "checkpoints").iterdir() if (run / "checkpoints").is_dir() else ()
-    names = {folder.name.removeprefix("step-"): folder for folder in folders if folder.name.startswith("step-")}
-    return sorted(int(n) for n, f in names.items() if n.isdecimal() and (not committed or (f / MANIFEST).exists()))
+    found = {folder.name.removeprefix("step-"): folder for folder in folders if folder.name.startswith("step-")}
+    steps = []
+    for number, folder in found.items():
+        if number.isdecimal() and (not committed or (folder / MANIFEST).exists()):
+            steps.append(int(number))
+    return sorted(steps)
 
 
 def last_saved_step(run: epath.Path) -> int:
-    """The step of the run's latest save, or 0 if it has recorded none."""
+    """Returns the step of the run's latest save, or 0 if it has recorded none."""
     text = (run / LAST_SAVED).read_text() if (run / LAST_SAVED).exists() else ""
     return int(text) if text.strip().isdecimal() else 0
 
 
 def record_saved_step(run: epath.Path, step: int) -> None:
+    """Records the step of the run's latest save."""
     files.write_atomic(run / LAST_SAVED, f"{step}\n".encode())
 
 
@@ -186,13 +198,13 @@ def remove(folder: epath.Path) -> None:
 
 
 def check_not_pruned(folder: epath.Path) -> None:
-    """After a failed read: tell a checkpoint that its run has just removed from a damaged one."""
+    """Raises `PrunedError` if a read failed because the checkpoint's run has just removed it."""
     if not (folder / MANIFEST).exists():
         raise PrunedError(folder)
 
 
 def despite_pruning(read: Callable[[], T]) -> T:
-    """The result of `read`, which is tried again if a running job removes the checkpoint under it."""
+    """Calls `read`, and tries again if a running job removes the checkpoint under it."""
     for _ in range(ATTEMPTS - 1):
         with contextlib.suppress(PrunedError):
             return read()
@@ -214,10 +226,12 @@ def _locate(location: files.PathLike, best: bool) -> epath.Path:
     folder = files.path(location)
     if (folder / MANIFEST).exists():
         return folder
-    if best and (kept := saved_steps(folder / BEST)):
+    kept = saved_steps(folder / BEST) if best else []
+    if kept:
         _report_choice(str(location), kept[-1])
         return step_folder(folder / BEST, kept[-1])
-    if not (steps := saved_steps(folder)):
+    steps = saved_steps(folder)
+    if not steps:
         raise UserError(f"{location} is not a checkpoint, nor a run that has one; give what `pretrain` wrote")
     return step_folder(folder, steps[-1])
 
@@ -237,7 +251,7 @@ def retire_best(run: epath.Path) -> None:
 
 
 def newest_valid(run: epath.Path) -> Checkpoint | None:
-    """Where a run resumes. Damaged checkpoints are reported and set aside, never deleted."""
+    """Finds the newest checkpoint that verifies. Damaged ones are reported and set aside, never deleted."""
     damaged: dict[int, DamagedError] = {}
     for step in reversed(saved_steps(run)):
         try:

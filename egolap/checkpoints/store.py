@@ -31,7 +31,7 @@ Placer = Callable[[tuple[int, ...]], jax.sharding.Sharding]
 
 
 def orbax_path(folder: epath.Path) -> epath.Path:
-    """A path to `folder` that Orbax can use: it takes brackets for a pattern, and a backslash for a separator."""
+    """Returns a path to `folder` that is safe for Orbax, which misreads brackets and backslashes."""
     if not re.search(r"[][*?\\]", os.fspath(folder)):
         return folder
     if not files.is_local(folder):
@@ -47,7 +47,10 @@ def _links() -> tempfile.TemporaryDirectory:
 
 
 def _readable(part: epath.Path) -> epath.Path:
-    """Format 1 under a name with brackets lacks Orbax's merged index. The one process's own index stands in."""
+    """Returns a path from which Orbax can read `part`.
+
+    Format 1 under a name with brackets lacks Orbax's merged index. The one process's own index stands in.
+    """
     own = part / "ocdbt.process_0"
     if (part / "manifest.ocdbt").exists() or not own.exists() or not files.is_local(part):
         return orbax_path(part)
@@ -70,7 +73,7 @@ class Stored:
         self.arrays = {name: array for part in self._parts.values() for name, array in part.items()}
 
     def read(self, names: Container[str], place: Placer | None = None, dtype: str | None = None) -> dict[str, Any]:
-        """The arrays with these names: on devices as `place` says, or else in NumPy."""
+        """Reads the arrays with these names: onto devices as `place` says, or else into NumPy."""
         with self._noticing_pruning():
             parts = [_restore(self._reader, *part, names, place, dtype) for part in self._parts.items()]
         return {name: array for part in parts for name, array in part.items()}
@@ -118,13 +121,13 @@ def _read_back(part: epath.Path, shapes: Mapping[str, tuple[int, ...]]) -> None:
 def load(
     folder: epath.Path, prefixes: tuple[str, ...] = ("",), place: Placer | None = None, dtype: str | None = None
 ) -> dict[str, Any]:
-    """The arrays whose names begin with one of `prefixes`."""
+    """Reads the arrays whose names begin with one of `prefixes`."""
     stored = Stored(folder)
     return stored.read({name for name in stored.arrays if name.startswith(prefixes)}, place, dtype)
 
 
 def write_streamed(folder: epath.Path, tensors: Iterable[tuple[str, np.ndarray]], metadata: ModelMetadata) -> None:
-    """A checkpoint of weights that need not fit in memory together."""
+    """Writes a checkpoint in parts, so that its weights need not fit in memory together."""
     digests: dict[str, str] = {}
     for index, part in enumerate(in_parts(tensors)):
         digests |= {name: wire.array_digest(tensor) for name, tensor in part.items()}
@@ -135,7 +138,7 @@ def write_streamed(folder: epath.Path, tensors: Iterable[tuple[str, np.ndarray]]
 
 
 def in_parts(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
-    """Each part is emptied when the next is asked for."""
+    """Groups arrays into parts of about `PART_BYTES`. Each part is emptied when the next is asked for."""
     part: dict[str, np.ndarray] = {}
     for name, tensor in tensors:
         part[name] = np.ascontiguousarray(tensor)
@@ -147,6 +150,7 @@ def in_parts(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np
 
 
 def write_tree(folder: epath.Path, tree: Mapping[str, Any]) -> None:
+    """Writes NumPy arrays with Orbax, without copying them first."""
     in_place = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)
     registry = ocp.type_handlers.create_type_handler_registry((np.ndarray, in_place))
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -172,7 +176,7 @@ class Saver:
         self._pending: Future[None] | None = None
 
     def save(self, step: int, digest: str, weights: Mapping[str, Any], state: Mapping[str, Any]) -> None:
-        """Returns once the arrays have left the devices. Every host must call it."""
+        """Starts a save, and returns once the arrays have left the devices. Every host must call it."""
         self.wait()
         folder = manifest.step_folder(self._run, step)
         with self._explained(folder):
@@ -196,6 +200,7 @@ class Saver:
             self.wait()
 
     def wait(self) -> None:
+        """Blocks until the save under way is committed, and raises if it failed."""
         if self._pending:
             self._pending.result()
 
@@ -211,8 +216,10 @@ class Saver:
                 self._prune(step)
 
     def _prune(self, newest: int) -> None:
-        whole, every = manifest.saved_steps(self._run), self._config.keep_every
-        kept = {*whole[-self._config.keep :], *(step for step in whole if every and step % every == 0)}
+        committed = manifest.saved_steps(self._run)
+        kept = set(committed[-self._config.keep :])
+        if self._config.keep_every:
+            kept |= {step for step in committed if step % self._config.keep_every == 0}
         for step in manifest.saved_steps(self._run, committed=False):
             if step < newest and step not in kept:
                 manifest.remove(manifest.step_folder(self._run, step))
@@ -229,6 +236,6 @@ class Saver:
 
 
 def _check_disk(run: epath.Path, size: int) -> None:
-    """Better to know first than to fill the disk with half a checkpoint."""
+    """Raises if the disk lacks `size` free bytes, before half a checkpoint fills it."""
     if files.is_local(run) and run.exists() and shutil.disk_usage(run).free < size:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

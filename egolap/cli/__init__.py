@@ -10,6 +10,7 @@ from egolap.errors import JobError, StoppedError, UserError
 
 @shutdown.leaving_calls_behind()
 def main() -> None:
+    """Runs the command line, and turns each expected error into one line and an exit status."""
     process.restart_with_huge_pages()
     process.tune()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that scratch folders are removed

@@ -22,6 +22,7 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
 def job_settings(schema: Any, config: str, overrides: list[str] | None, data: str | None) -> Any:
+    """Loads a command's config, with `--data` applied."""
     from egolap.config.loading import load
 
     settings = load(schema, config, overrides or ())
@@ -29,6 +30,7 @@ def job_settings(schema: Any, config: str, overrides: list[str] | None, data: st
 
 
 def sim_settings(overrides: Iterable[str]) -> Any:
+    """Parses the overrides of a closed-loop evaluation."""
     from egolap.config import closed_loop, loading
 
     return closed_loop.SimConfig.parse(loading.override({}, overrides), "--sim")

@@ -79,10 +79,8 @@ def plan(
     shape = plan.SampleSize(cameras, prompt_tokens, text_tokens)
     if job == "pretrain":
         settings = job_settings(PretrainConfig, config, overrides, None)
-        show(
-            plan.plan_pretraining(settings, manifest.find(init).metadata.model if init else settings.model, shape),
-            as_json,
-        )
+        model = manifest.find(init).metadata.model if init else settings.model
+        show(plan.plan_pretraining(settings, model, shape), as_json)
     else:
         model = manifest.find(init).metadata.model if init else job_settings(PretrainConfig, config, None, None).model
         show(plan.plan_grpo(job_settings(GrpoConfig, config, overrides, None), model, shape, sampler_speed), as_json)
@@ -99,7 +97,7 @@ def bench(
     """Time GRPO updates, or any other part that users call, through the real code."""
     from egolap import bench
 
-    show(
-        bench.run(name, updates, [*(overrides or ()), *([f"observations={observations}"] if observations else [])]),
-        as_json,
-    )
+    settings = list(overrides or ())
+    if observations:
+        settings.append(f"observations={observations}")
+    show(bench.run(name, updates, settings), as_json)

@@ -41,7 +41,8 @@ def connect(config: ClusterConfig) -> Iterator["RayBackend"]:
         with _session(QUIET, UserError(f"cluster.address: cannot attach to {config.address}"), address=config.address):
             yield RayBackend()
     else:
-        home, real_home = tempfile.mkdtemp(prefix="egolap-", dir=_short_temp()), {"HOME": str(Path.home())}
+        home = tempfile.mkdtemp(prefix="egolap-", dir=_short_temp())
+        real_home = {"HOME": str(Path.home())}
         failure = JobError("Ray did not start (fleet.actors=0 runs without it)")
         options = {"address": "local", "include_dashboard": False, "_node_ip_address": LOOPBACK, "_temp_dir": home}
         with reaper.watching(home) as started, _session(private_environment(Path(home)), failure, **options):
@@ -70,7 +71,7 @@ def _session(environment: dict[str, str], failure: Exception, **options: Any) ->
 
 
 def private_environment(home: Path) -> dict[str, str]:
-    """Keeps a Ray that is started here on loopback, behind a token, and out of the user's own `~/.ray`."""
+    """Returns the variables that keep a private Ray on loopback, behind a token, and out of `~/.ray`."""
     # Without this file in its home, Ray asks three clouds' metadata servers where it runs, whatever else is set.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     return QUIET | {
@@ -86,7 +87,7 @@ def private_environment(home: Path) -> dict[str, str]:
 
 
 def _short_temp() -> str:
-    """Ray puts sockets in its folder, and a socket's path may have only about a hundred bytes."""
+    """Returns a short temporary folder, since the paths of Ray's sockets may have only about a hundred bytes."""
     return min(tempfile.gettempdir(), "/tmp", key=len)
 
 
@@ -99,7 +100,8 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
     finally:
         for name, value in saved.items():
             os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
+            if value is not None:
+                os.environ[name] = value
 
 
 class RayBackend(Backend):
@@ -111,16 +113,18 @@ class RayBackend(Backend):
         self._environment = environment or {}
 
     def spawn(self, name: str, hardware: RoleConfig) -> Worker:
+        """Starts a Ray actor on this hardware."""
         return RayWorker(name, hardware, self._environment, self.logs)
 
     def share(self, record: Any) -> Any:
+        """Puts a record in Ray's object store, and returns a reference that many calls can take."""
         import ray
 
         return ray.put(np.frombuffer(wire.pack(record), np.uint8))  # an array is read in place, once for each node
 
     @property
     def cpus(self) -> int:
-        """How many the cluster has."""
+        """The number of CPUs in the cluster."""
         import ray
 
         return max(1, int(ray.cluster_resources().get("CPU", 1)))
@@ -145,6 +149,8 @@ class RayBackend(Backend):
 
 
 class RayWorker(Worker):
+    """The driver's handle on one Ray actor."""
+
     def __init__(self, name: str, role: RoleConfig, environment: dict[str, str], logs: epath.Path | None) -> None:
         import ray
 
@@ -162,11 +168,13 @@ class RayWorker(Worker):
         self._ray = ray
 
     def submit(self, method: Callable[..., Any], *args: Any) -> Future[Any]:
+        """Starts a call of `method` on the actor, and returns a future of its result."""
         packed = [arg if isinstance(arg, self._ray.ObjectRef) else wire.pack(arg) for arg in args]
         reply = self._actor.run.remote(wire.qualified_name(method), *packed)
         return self._future(reply, functools.partial(wire.unpack, wire.annotations(method)[-1]))
 
     def locate(self, seconds: float) -> str:
+        """Waits for the actor to be scheduled, and returns `host:port`, with a port that is free there."""
         reply = self._future(self._actor.locate.remote(), tuple)
         try:
             self.host, port, self.pid = collect([self], [reply], seconds)[0]
@@ -175,6 +183,7 @@ class RayWorker(Worker):
         return f"{self.host}:{port}"
 
     def kill(self) -> None:
+        """Ends the actor at once."""
         self._ray.kill(self._actor)
 
     def _future(self, reply: Any, decode: Callable[[Any], Any]) -> Future[Any]:
@@ -215,6 +224,7 @@ class RayActor(RoleShell):
         return self._name
 
     def locate(self) -> tuple[str, int, int]:
+        """Returns this node's address, a free port, and this process's id."""
         import ray
 
         host = ray.util.get_node_ip_address()
@@ -222,6 +232,7 @@ class RayActor(RoleShell):
             return host, free.getsockname()[1], os.getpid()
 
     def run(self, name: str, *packed: bytes) -> bytes:
+        """Calls the method of that qualified name, with its arguments and result as msgpack."""
         method = pkgutil.resolve_name(name)
         args = [wire.unpack(kind, arg) for kind, arg in zip(wire.annotations(method), packed, strict=False)]
         return wire.pack(self.invoke(method, args))

@@ -19,7 +19,10 @@ LEAVE_SECONDS = 30
 
 @contextlib.contextmanager
 def watching(folder: str) -> Iterator[Callable[[], object]]:
-    """The children that this process starts, until it calls the function given, are the cluster."""
+    """Starts the reaper, which kills the cluster and removes `folder` when the block or this process ends.
+
+    The cluster is the children that this process starts until it calls the yielded function.
+    """
     others = [str(child.pid) for child in psutil.Process().children()]
     command = [sys.executable, "-P", __file__, folder, str(os.getpid()), *others]
     reaper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
@@ -33,18 +36,20 @@ def watching(folder: str) -> Iterator[Callable[[], object]]:
 
 
 def _watch(folder: str, driver: psutil.Process, others: set[int]) -> None:
+    """Tracks the cluster's processes until the driver's pipe closes, and then kills them."""
     known: set[psutil.Process] = set()
     starting = True
     while True:
-        spoken = select.select([sys.stdin], [], [], POLL_SECONDS)[0]
+        readable = select.select([sys.stdin], [], [], POLL_SECONDS)[0]
         with contextlib.suppress(psutil.Error):
-            known |= {child for child in driver.children() if child.pid not in others} if starting else set()
+            if starting:
+                known |= {child for child in driver.children() if child.pid not in others}
         known = {each for each in known if each.is_running()}  # which also tells a reused pid
         parents = {each.pid for each in known}
         known |= {each for each in psutil.process_iter(["ppid"]) if each.info["ppid"] in parents}
-        if spoken and not os.read(sys.stdin.fileno(), 1):  # the pipe closes when the driver does
+        if readable and not os.read(sys.stdin.fileno(), 1):  # the pipe closes when the driver does
             break
-        starting = starting and not spoken
+        starting = starting and not readable
     for each in known:
         with contextlib.suppress(psutil.Error):
             each.kill()

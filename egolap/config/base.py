@@ -16,10 +16,13 @@ Decay = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
 
 class Settings(pydantic.BaseModel):
+    """An immutable schema that refuses unknown keys."""
+
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
     @classmethod
     def parse(cls, values: Any, source: str) -> Self:
+        """Validates `values`. The first error becomes a one-line `UserError` that names `source` and the key."""
         try:
             return cls.model_validate(values)
         except pydantic.ValidationError as error:
@@ -37,17 +40,24 @@ class Settings(pydantic.BaseModel):
 
     @classmethod
     def dotted_keys(cls) -> Iterator[str]:
+        """Yields every key, with those of nested tables as `table.key`."""
         for name, field in cls.model_fields.items():
             kinds = (field.annotation, *typing.get_args(field.annotation))
             tables = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Settings)]
-            yield from (f"{name}.{key}" for key in tables[0].dotted_keys()) if tables else [name]
+            if tables:
+                yield from (f"{name}.{key}" for key in tables[0].dotted_keys())
+            else:
+                yield name
 
 
 def flatten(table: dict[str, Any]) -> dict[str, Any]:
-    """Nested tables as one table of dotted keys."""
+    """Turns nested tables into one table of dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
-        flat |= {f"{key}.{k}": v for k, v in flatten(value).items()} if isinstance(value, dict) else {key: value}
+        if isinstance(value, dict):
+            flat |= {f"{key}.{inner}": leaf for inner, leaf in flatten(value).items()}
+        else:
+            flat[key] = value
     return flat
 
 
@@ -59,9 +69,11 @@ class Command(Settings):
 
     @property
     def provenance(self) -> Provenance:
+        """Where these settings came from."""
         return self._provenance
 
     def with_provenance(self, provenance: Provenance) -> Self:
+        """Returns a copy that remembers where its settings came from."""
         copy = self.model_copy()
         copy._provenance = provenance
         return copy

@@ -25,7 +25,7 @@ Job = TypeVar("Job", bound=Command)
 
 
 def load(schema: type[Job], source: PathLike, overrides: Iterable[str] = ()) -> Job:
-    """Defaults, then the preset or file `source`, then the overrides."""
+    """Builds a config from the defaults, then the preset or file `source`, then the overrides."""
     tables = {file: _with_command(table, file, schema) for table, file in _lineage(source, PRESETS)}
     overrides = list(overrides)
     config = schema.parse(override(functools.reduce(_merge, tables.values()), overrides), str(source))
@@ -38,10 +38,12 @@ def load(schema: type[Job], source: PathLike, overrides: Iterable[str] = ()) -> 
 
 
 def read_extended(source: PathLike, presets: Path) -> Table:
+    """Reads a preset or TOML file, merged over all that it extends."""
     return functools.reduce(_merge, (table for table, _ in _lineage(source, presets)))
 
 
 def override(table: Table, overrides: Iterable[str]) -> Table:
+    """Returns `table` with each `dotted.key=value` override applied."""
     for text in overrides:
         key, equals, typed = text.partition("=")
         if not equals or not key.strip():
@@ -57,7 +59,7 @@ def override(table: Table, overrides: Iterable[str]) -> Table:
 
 
 def find(source: PathLike, presets: Path, beside: Path = Path()) -> Path:
-    """The preset of that name, or else the file."""
+    """Returns the preset of that name, or else the file."""
     names = {file.stem: file for file in sorted(presets.glob("*.toml"))}
     file = names.get(str(source), beside / source)
     if not file.is_file():
@@ -66,6 +68,7 @@ def find(source: PathLike, presets: Path, beside: Path = Path()) -> Path:
 
 
 def read_toml(file: Path) -> Table:
+    """Reads one TOML file, without following `extends`."""
     try:
         return _parse_toml(file.read_text(encoding="utf-8-sig"), str(file))
     except UnicodeDecodeError:
@@ -80,7 +83,7 @@ def _parse_toml(text: str, source: str) -> Table:
 
 
 def _with_command(table: Table, file: Path, schema: type[Command]) -> Table:
-    """A file's top-level keys, which are for the training commands, merged with its table for this command.
+    """Merges a file's top-level keys, which are for the training commands, with its table for this command.
 
     A schema that extends another command's reads that command's table first.
     """
@@ -95,13 +98,14 @@ def _with_command(table: Table, file: Path, schema: type[Command]) -> Table:
 
 
 def _lineage(source: PathLike, presets: Path) -> list[tuple[Table, Path]]:
-    """What a file extends, and then the file."""
+    """Reads all that a file extends, and then the file."""
     found: list[tuple[Table, Path]] = []
     while source or not found:
         file = find(source, presets, found[0][1].parent if found else Path())
         if any(file.samefile(earlier) for _, earlier in found):
             raise UserError(f"{file}: 'extends' goes round in a circle")
-        source = str((table := read_toml(file)).pop("extends", ""))
+        table = read_toml(file)
+        source = str(table.pop("extends", ""))
         found.insert(0, (table, file))
     return found
 

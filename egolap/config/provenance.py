@@ -28,7 +28,7 @@ class Provenance:
 
 
 def given_keys(config: pydantic.BaseModel, provenance: Provenance, before: Sources | None) -> set[Key]:
-    """The keys that the user gives anew, against the `Sources` that a run recorded, if it did.
+    """Returns the keys that the user gives anew, against the `Sources` that a run recorded, if it did.
 
     A preset's values are never new unless it is another preset, since they change from release to release.
     """
@@ -41,7 +41,7 @@ def given_keys(config: pydantic.BaseModel, provenance: Provenance, before: Sourc
 
 
 def updated(remembered: Table, values: Table, keys: set[Key]) -> Table:
-    """`remembered`, with each of `keys` taken from `values`."""
+    """Returns a copy of `remembered`, with each of `keys` taken from `values`."""
     result = copy.deepcopy(remembered)
     for key in keys:
         target, source = result, values

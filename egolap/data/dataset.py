@@ -39,6 +39,8 @@ CURE = "run `egolap data prepare` again"
 
 
 class SetInfo(Settings):
+    """The contents of `set.json`: a dataset's description and its normalisation statistics."""
+
     format: int = FORMAT
     name: str  # of the recording
     category: str  # names the statistics in a checkpoint
@@ -77,19 +79,24 @@ class Sample:
 
     @property
     def grippers(self) -> list[bool | None]:
+        """Whether each arm's gripper is open."""
         return (self.state[ARM_STATE - 1 :: ARM_STATE] >= 0.5).tolist()
 
 
 class MotionSample(NamedTuple):
+    """The states and action chunks of some samples, without their images."""
+
     states: Float[np.ndarray, "N state"]
     actions: Float[np.ndarray, "N steps action"]
 
 
 def episode_file(folder: Path, episode: int) -> Path:
+    """Returns the path of an episode's Arrow file."""
     return folder / f"episodes/{episode // 1000:04d}/{episode:07d}.arrow"
 
 
 def read_episode(folder: Path, episode: int) -> pa.Table:
+    """Memory-maps and validates an episode's table."""
     file = episode_file(folder, episode)
     try:
         with pa.memory_map(str(file)) as source:
@@ -101,6 +108,7 @@ def read_episode(folder: Path, episode: int) -> pa.Table:
 
 
 def frames_of(table: pa.Table) -> Int[np.ndarray, " windows"]:
+    """Returns the frame at which each of an episode's samples starts."""
     return table["frame"].to_numpy() if "frame" in table.column_names else np.arange(len(table))
 
 
@@ -122,7 +130,7 @@ class Split:
         return self._sample(int(episode), int(row))
 
     def locate(self, positions: Any) -> tuple[Any, Any]:
-        """The episode and row at a position, or at each of an array of them."""
+        """Returns the episode and row at a position, or at each of an array of them."""
         slots = np.searchsorted(self._starts, positions, side="right") - 1
         return self.indices[slots], positions - self._starts[slots]
 
@@ -132,6 +140,7 @@ class Split:
         return self._sample(episode, min(int(np.searchsorted(frames, frame)), len(frames) - 1))
 
     def episodes(self) -> Iterator[list[Sample]]:
+        """Yields the samples of each episode that has any."""
         for first, end in itertools.pairwise(np.unique(self._starts)):
             yield [self[position] for position in range(first, end)]
 
@@ -139,13 +148,13 @@ class Split:
         """Identify the first episodes by their content, whichever split or set they are in."""
         found = {}
         for position in np.unique(self._starts)[:-1][:FINGERPRINTED_EPISODES]:
-            window = self[position]
-            content = f"{window.episode} {window.frame}".encode() + window.state.tobytes() + window.actions.tobytes()
-            found[window.episode] = xxhash.xxh3_64_hexdigest(content)
+            sample = self[position]
+            content = f"{sample.episode} {sample.frame}".encode() + sample.state.tobytes() + sample.actions.tobytes()
+            found[sample.episode] = xxhash.xxh3_64_hexdigest(content)
         return found
 
     def evenly_spaced(self, count: int) -> list[int]:
-        """At most `count` positions, evenly spaced."""
+        """Returns at most `count` positions, evenly spaced."""
         count = min(count, len(self))
         return [(2 * i + 1) * len(self) // (2 * count) for i in range(count)]
 
@@ -173,6 +182,8 @@ def _mapped(owner: Split, episode: int) -> dict[str, Any]:
 
 
 class Dataset:
+    """A prepared dataset, with its `train` and `heldout` splits."""
+
     def __init__(self, folder: PathLike, name: str = "") -> None:
         self.folder = Path(folder).expanduser().absolute()
         self.info = _read_info(self.folder / INFO)
@@ -186,10 +197,12 @@ class Dataset:
 
     @property
     def digest(self) -> str:
+        """A checksum of the content, which does not depend on the dataset's name or location."""
         return xxhash.xxh3_128_hexdigest(self.info.model_dump_json(exclude={"name", "counts", "notes"}).encode())
 
     @property
     def human(self) -> bool:
+        """Whether it is human data, by its category or its head frame."""
         return self.info.category == "human" or self.info.frame == "head"
 
     @property
@@ -200,9 +213,9 @@ class Dataset:
 
     @functools.cached_property
     def motion_sample(self) -> MotionSample:
-        """The states and chunks of evenly spaced training windows."""
-        windows = [self.train[position] for position in self.train.evenly_spaced(SAMPLED_WINDOWS)]
-        return MotionSample(np.stack([each.state for each in windows]), np.stack([each.actions for each in windows]))
+        """The states and chunks of evenly spaced training samples."""
+        samples = [self.train[position] for position in self.train.evenly_spaced(SAMPLED_WINDOWS)]
+        return MotionSample(np.stack([each.state for each in samples]), np.stack([each.actions for each in samples]))
 
     @property
     def tool_axes(self) -> dict[str, str]:
@@ -232,15 +245,18 @@ class Dataset:
 
     def verify(self, share: float = 1.0) -> None:
         """Find missing and damaged files now, not hours into a job. The effort is bounded, whatever the set's size."""
-        budget, stride = CHECKED_BYTES * share, math.ceil(len(self.index) / (CHECKED_FILES * share))
+        budget = CHECKED_BYTES * share
+        stride = math.ceil(len(self.index) / (CHECKED_FILES * share))
         for entry in self.index.take(np.arange(len(self.index))[::-stride]).to_pylist():
             file = episode_file(self.folder, entry["episode"])
             if not file.is_file() or file.stat().st_size != entry["bytes"]:
                 raise UserError(f"{file} is missing or cut short; {CURE}")
-            if (budget := budget - entry["bytes"]) >= 0:
+            budget -= entry["bytes"]
+            if budget >= 0:
                 _checked(file, entry["digest"])
 
     def summary(self) -> dict[str, Any]:
+        """Returns the sizes and notes that the data commands print."""
         return {
             "set": str(self.folder),
             "category": self.info.category,
@@ -257,6 +273,7 @@ class Dataset:
 
 
 def split(folder: Path, index: pa.Table, part: str, name: str = "", cameras: Sequence[Camera] = ()) -> Split:
+    """Returns the episodes of `index` that belong to `part`: `train` or `heldout`."""
     return Split(folder, index.filter(index["split"].to_numpy() == part), name, cameras)
 
 

@@ -14,6 +14,8 @@ FEWEST_BLOCKS = 8
 
 @dataclass(frozen=True, kw_only=True)
 class Difference:
+    """A difference of means, with its 95% interval and what that implies."""
+
     difference: float
     interval: tuple[float, float]
     verdict: Literal["better", "worse", "within noise"]
@@ -26,9 +28,9 @@ def paired_difference(
     same_seeds: bool,
     higher_is_better: bool = False,
 ) -> Difference:
-    """Mean of `arm` minus mean of `baseline`, resampling whole episodes (the same for both) and each arm's runs.
+    """Bootstraps the mean of `arm` minus that of `baseline`, over episodes (the same for both) and over runs.
 
-    Windows of an episode overlap, so they are not independent. With `same_seeds`, run i of both is drawn together.
+    Samples of an episode overlap, so they are not independent. With `same_seeds`, run i of both is drawn together.
     A bootstrap over so few things is too narrow, so each part is widened as Student's t would widen it.
     """
     rng = np.random.default_rng(0)
@@ -48,7 +50,7 @@ def paired_difference(
 
 
 def blocks_of(episodes: Int[np.ndarray, " N"]) -> Int[np.ndarray, " N"]:
-    """What validation resamples: episodes, or stretches of them where they are too few for a useful interval."""
+    """Assigns samples to bootstrap blocks: their episodes, or equal stretches if the episodes are too few."""
     if len(set(episodes)) >= FEWEST_BLOCKS:
         return episodes
     return np.arange(len(episodes)) * FEWEST_BLOCKS // len(episodes)

@@ -21,7 +21,7 @@ from egolap.evaluation.served import Measures
 from egolap.vla import VLA
 
 DIRECTIONS = ("robot_to_human", "human_to_robot")
-OBSERVATIONS, MAX_OBSERVATIONS = 1024, 8192  # of each kind of body
+OBSERVATIONS, MAX_OBSERVATIONS = 1024, 8192  # of each side: robot and human
 
 
 def pool(vla: VLA, batch: ObservationBatch) -> Float[Array, "B D"]:
@@ -33,7 +33,7 @@ def pool(vla: VLA, batch: ObservationBatch) -> Float[Array, "B D"]:
 def first_ranks(
     queries: Float[np.ndarray, "Q D"], gallery: Float[np.ndarray, "G D"], same: Bool[np.ndarray, "Q G"]
 ) -> np.ndarray:
-    """Where each query's nearest match comes by cosine, once each side has lost its mean. A tie counts against it."""
+    """Rank each query's nearest match by cosine similarity, after centring each side. A tie counts against it."""
     centred = (side - side.mean(0) for side in (queries.astype(float), gallery.astype(float)))
     ours, theirs = (side / np.linalg.norm(side, axis=1, keepdims=True).clip(1e-12) for side in centred)
     similarity = ours @ theirs.T
@@ -65,7 +65,12 @@ def measure(checkpoint: manifest.Checkpoint, dataset: Mixture, observations: int
 def by_direction(measures: Measures) -> dict[str, Measures]:
     """Turn ranks into recall at 1 and reciprocal rank, for each of the two directions."""
     rank = measures["rank"]
-    values = {"r1": 1.0 * (rank == 1), "mrr": 1 / rank, "chance_r1": measures["chance"], "episode": measures["episode"]}
+    values = {
+        "r1": (rank == 1).astype(float),
+        "mrr": 1 / rank,
+        "chance_r1": measures["chance"],
+        "episode": measures["episode"],
+    }
     return {
         name: {key: each[measures["direction"] == index] for key, each in values.items()}
         for index, name in enumerate(DIRECTIONS)
@@ -85,7 +90,7 @@ def retrieve(
 
 
 def queries(dataset: Mixture, observations: int) -> list[list[Sample]]:
-    """Held-out samples of robots, and of people, with the skills that both show."""
+    """Choose held-out robot samples and human samples, of the skills that both show."""
     if observations > MAX_OBSERVATIONS:
         raise UserError(f"retrieval takes at most {MAX_OBSERVATIONS} observations; ask for fewer")
     sides = []
@@ -95,7 +100,8 @@ def queries(dataset: Mixture, observations: int) -> list[list[Sample]]:
             raise UserError(f"{dataset.location} lacks held-out robots or people; pass --data a mixture of both")
         joined = ConcatenatedSplit(splits, [1.0] * len(splits))
         sides.append([joined[position] for position in joined.evenly_spaced(observations)])
-    if len(shared := set(map(skill, sides[0])) & set(map(skill, sides[1]))) < 2:
+    shared = set(map(skill, sides[0])) & set(map(skill, sides[1]))
+    if len(shared) < 2:
         raise UserError(
             f"the robots and people of {dataset.location} share under two skills, by the first word of their "
             "subtasks or instructions; use sets that have more in common"
@@ -104,7 +110,7 @@ def queries(dataset: Mixture, observations: int) -> list[list[Sample]]:
 
 
 def _features(checkpoint: manifest.Checkpoint, dataset: Mixture, samples: Sequence[Sample]) -> Float[np.ndarray, "N D"]:
-    """Embed samples without their instructions, which name the skill. An unknown body has its dataset's statistics."""
+    """Embed samples without their instructions, which name the skill. An unknown robot has its dataset's statistics."""
     robots = contract.adapt(checkpoint.metadata.embodiments, dataset)
     processor = checkpoint.metadata.model_copy(update={"embodiments": robots}).processor(dataset)
     pooled = VLA.from_checkpoint(checkpoint).jit(pool)

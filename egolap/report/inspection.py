@@ -17,7 +17,8 @@ from egolap.data.mixture import Mixture
 from egolap.data.prepare import write_set
 from egolap.data.sources import open_source
 from egolap.data.sources.source import Recording
-from egolap.data.survey import sample, survey
+from egolap.data.survey import sample as sample_episodes
+from egolap.data.survey import survey
 from egolap.errors import UserError
 from egolap.language import grammar
 from egolap.report import page
@@ -34,13 +35,18 @@ def inspect(
     overrides: Iterable[str] = (),
     urdf: Path | None = None,
 ) -> dict[str, Any]:
+    """Summarises recordings or a prepared dataset, and writes the picture sheet to `out`.
+
+    For recordings without `spec_name`, a spec is drafted and returned too.
+    """
     page.check_target(out)
-    if (place := Path(path).expanduser()).suffix == ".toml" or (place / dataset.INFO).exists():
+    place = Path(path).expanduser()
+    if place.suffix == ".toml" or (place / dataset.INFO).exists():
         data = Mixture(place)
         data.verify()
         return data.summary() | _sheet(data.sets.values(), out)
     source = open_source(path)
-    recordings = sample(source, EPISODES, source.read)
+    recordings = sample_episodes(source, EPISODES, source.read)
     first, columns = next(iter(recordings.values())), draft.read_columns(list(recordings.values()))
     result: dict[str, Any] = {
         "format": source.FORMAT,
@@ -68,14 +74,12 @@ def inspect(
         found = survey(source, chosen, urdf)
         result |= {"frame": found.spec.frame, "problems": [*found.problems, *(text for _, text in found.doubts)]}
         result["notes"] += found.notes
-        read, whole = (
-            Interpreter(found.spec, urdf).episode,
-            [index for index in recordings if index not in found.missing],
-        )
+        read = Interpreter(found.spec, urdf).episode
+        complete = [index for index in recordings if index not in found.missing]
         with tempfile.TemporaryDirectory(prefix="egolap-") as scratch:
             # The spec has already turned the rotations into the tool's axes.
             small = write_set(
-                place.name, whole, lambda i: read(i, recordings[i]), found.spec, Path(scratch, "set"), down="-z"
+                place.name, complete, lambda i: read(i, recordings[i]), found.spec, Path(scratch, "set"), down="-z"
             )
             return result | _sheet([small], out)
     except UserError as error:
@@ -83,6 +87,7 @@ def inspect(
 
 
 def _presets(recording: Recording, cameras: list[str]) -> Iterator[str]:
+    """Yields the robot presets whose columns and cameras the recording has."""
     for file in sorted(spec.PRESETS.glob("*.toml")):
         preset = spec.load_spec(file.stem)
         parts = [part for arm in preset.arms for part in (arm.joints or arm.position, arm.gripper) if part]
@@ -99,23 +104,20 @@ def _sheet(sets: Iterable[Dataset], out: files.PathLike) -> dict[str, str]:
 
 
 def _examples(data: Dataset) -> Iterator[dict[str, Any]]:
-    """For each word, the window that shows most of that motion and least of any other."""
+    """Yields, for each phrase, the sample that shows most of that motion and least of any other."""
     seen = [split[position] for split in (data.train, data.heldout) for position in split.evenly_spaced(CANDIDATES)]
     # Without a later image, a motion cannot be seen.
-    seen = [window for window in seen if _later(data, window).frame - window.frame > data.info.fps / 2] or seen
-    motions = np.stack([windows.net_motion(window.actions) for window in seen])
+    seen = [sample for sample in seen if _later(data, sample).frame - sample.frame > data.info.fps / 2] or seen
+    motions = np.stack([windows.net_motion(sample.actions) for sample in seen])
     sizes = motions[..., :6] / [1, 1, 1, 4, 4, 4]
     others = np.abs(sizes).sum(-1, keepdims=True) - np.abs(sizes)
-    scores = {
-        words: np.where(
-            sign * sizes[..., axis.column] > 1.5,
-            3 * np.abs(sizes[..., axis.column]) - others[..., axis.column],
-            -np.inf,
-        )
-        for axis in grammar.AXES
-        for words, sign in ((axis.positive, 1), (axis.negative, -1))
-    }
-    change = (motions[..., 6] >= 0.5).astype(int) - np.array([window.grippers for window in seen])
+    scores = {}
+    for axis in grammar.AXES:
+        along = sizes[..., axis.column]
+        purity = 3 * np.abs(along) - others[..., axis.column]
+        for words, sign in ((axis.positive, 1), (axis.negative, -1)):
+            scores[words] = np.where(sign * along > 1.5, purity, -np.inf)
+    change = (motions[..., 6] >= 0.5).astype(int) - np.array([sample.grippers for sample in seen])
     for words, sign in ((grammar.CLOSE, -1), (grammar.OPEN, 1)):
         scores[words] = np.where(change == sign, -np.abs(sizes).sum(-1), -np.inf)
     for words, score in scores.items():
@@ -125,18 +127,18 @@ def _examples(data: Dataset) -> Iterator[dict[str, Any]]:
             yield _example(data, seen[best]) | {"words": side + words}
 
 
-def _later(data: Dataset, window: Sample) -> Sample:
-    return data.train.window(window.episode, window.frame + round(data.info.fps))
+def _later(data: Dataset, sample: Sample) -> Sample:
+    return data.train.window(sample.episode, sample.frame + round(data.info.fps))
 
 
-def _example(data: Dataset, window: Sample) -> dict[str, Any]:
-    later = _later(data, window)
+def _example(data: Dataset, sample: Sample) -> dict[str, Any]:
+    later = _later(data, sample)
     return {
-        "action": grammar.write(windows.net_motion(window.actions), window.grippers, Conventions()),
-        "instruction": window.instruction[:300],
-        "place": f"episode {window.episode}, frames {window.frame} and {later.frame}",
+        "action": grammar.write(windows.net_motion(sample.actions), sample.grippers, Conventions()),
+        "instruction": sample.instruction[:300],
+        "place": f"episode {sample.episode}, frames {sample.frame} and {later.frame}",
         "pairs": [
             [images.data_url(images.thumbnail(jpeg, IMAGE_SIZE)) for jpeg in pair]
-            for pair in zip(window.images, later.images, strict=True)
+            for pair in zip(sample.images, later.images, strict=True)
         ],
     }

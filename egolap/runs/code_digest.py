@@ -8,7 +8,7 @@ import xxhash
 
 
 def code_digest(name: str) -> str:
-    """Of the function or class `module:name`, and of all that it uses in that module. Comments do not count."""
+    """Hashes the function or class `module:name`, and all that it uses in that module. Comments do not count."""
     module_name, _, wanted = name.partition(":")
     try:
         statements = ast.parse(inspect.getsource(pkgutil.resolve_name(module_name))).body

@@ -25,10 +25,12 @@ Row = dict[str, Any]
 
 
 class RunFolder:
+    """Reads and writes one run's files, on a local disk or in an object store."""
+
     def __init__(self, location: files.PathLike) -> None:
         self.path = files.path(location)
         self.start = self.path / "start"  # a copy of the first weights, and so GRPO's reference
-        self.codec = self.path / "codec"  # a copy of the target's, which is so kept frozen
+        self.codec = self.path / "codec"  # a frozen copy of the action tokenizer
         self.simulated_data = self.path / "data"
         self.rollouts = self.path / "rollouts"
         self._info = self.path / "run.json"
@@ -37,13 +39,15 @@ class RunFolder:
 
     @classmethod
     def holding(cls, checkpoint: epath.Path) -> Self | None:
-        """The run that a checkpoint lies in, if any."""
+        """Returns the run that a checkpoint lies in, if any."""
         return next((run for run in map(cls, list(checkpoint.parents)[:3]) if run.exists()), None)
 
     def exists(self) -> bool:
+        """Whether the folder holds a run."""
         return self._info.exists()
 
     def info(self) -> RunInfo:
+        """Reads and validates `run.json`."""
         if not self.exists():
             raise UserError(f"{self.path} is not a run folder (no {self._info.name}); give a folder made by --out")
         try:
@@ -56,17 +60,21 @@ class RunFolder:
         return info
 
     def write_info(self, info: RunInfo) -> None:
+        """Writes `run.json` in the current format, which marks the start as complete."""
         current = info.model_copy(update={"format": run_info.FORMAT})
         files.write_atomic(self._info, current.model_dump_json(indent=1).encode())
         (self.path / STARTING).unlink(missing_ok=True)
 
     def dataset(self) -> Mixture:
-        """The data that the run was trained on. It is known by its content, so it may have moved with the run."""
+        """Opens the data that the run was trained on. It is known by its content, so it may have moved."""
         info = self.info()
         recorded = Path(info.settings.data or self.simulated_data)
         for place in self._places_of(recorded):
             with contextlib.suppress(UserError, OSError):
-                if place.exists() and (found := Mixture(place)).digest == info.data_digest:
+                if not place.exists():
+                    continue
+                found = Mixture(place)
+                if found.digest == info.data_digest:
                     return found
         state = "is no longer" if recorded.exists() else "is missing, and was"
         raise UserError(f"{recorded} {state} the set that {self.path} was run on; pass --data with that set")
@@ -88,7 +96,7 @@ class RunFolder:
         files.write_atomic(self.path / STARTING, b"")
 
     def resume_point(self) -> manifest.Checkpoint | None:
-        """The newest valid checkpoint, with the log rewound to it. None only if the run has never saved one."""
+        """Returns the newest valid checkpoint, and rewinds the log to it. None if the run has never saved one."""
         checkpoint = manifest.newest_valid(self.path)
         step = checkpoint.step if checkpoint else 0
         last_saved = manifest.last_saved_step(self.path) or self._save_implied_by_log()
@@ -105,9 +113,10 @@ class RunFolder:
         return checkpoint
 
     def rows(self) -> list[Row]:
+        """Reads the log, which has a row of metrics for each step."""
         text = self._metrics.read_text() if self._metrics.exists() else ""
         try:
-            return [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]  # a kill may tear the last
+            return [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]  # a kill may cut the last
         except ValueError:
             raise UserError(f"{self._metrics} is damaged; remove its broken line") from None
 
@@ -122,9 +131,11 @@ class RunFolder:
                 file.unlink()
 
     def rollout_files(self) -> list[epath.Path]:
+        """Lists the rollouts' Parquet files, one for each step."""
         return files.children(self.rollouts, "step-[0-9]*.parquet")
 
     def append(self, row: Row) -> None:
+        """Adds a row to the log. In an object store, it is written only by `flush`."""
         if files.is_local(self.path):
             with Path(self._metrics).open("a", encoding="utf-8") as stream:
                 stream.write(_line(row))
@@ -145,7 +156,10 @@ class RunFolder:
                 yield parent.joinpath(*recorded.parts[-depth:])
 
     def _save_implied_by_log(self) -> int:
-        """Format 1 kept no record of its saves. A save that is under way has a folder, even if a kill tore it."""
+        """Infers the last saved step of a format 1 run, which kept no record of its saves.
+
+        A save that was under way has a folder, even if a kill left it partly written.
+        """
         info = self.info()
         if info.format > 1 or manifest.saved_steps(self.path, committed=False):
             return 0
@@ -156,7 +170,10 @@ class RunFolder:
         return (reached - 1) // config.checkpoint.every * config.checkpoint.every if reached else 0
 
     def _keep_superseded(self, step: int) -> None:
-        """A checkpoint after `step` is gone, so the run goes back further than a crash would take it."""
+        """Sets aside the log and the rollouts after `step`.
+
+        A checkpoint after `step` is gone, so the run goes back further than a crash would take it.
+        """
         aside = self.path / f"superseded-{step:06d}-{os.urandom(2).hex()}"
         aside.mkdir()
         if self._metrics.exists():
@@ -168,9 +185,10 @@ class RunFolder:
 
 
 def step_of(rollout_file: epath.Path) -> int:
+    """Returns the step in a rollout file's name."""
     return int(rollout_file.stem.removeprefix("step-"))
 
 
 def _line(row: Row) -> str:
-    """JSON has no NaN, so that becomes null."""
+    """Formats a row as a line of JSON. That has no NaN or infinity, so those become null."""
     return json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}) + "\n"

@@ -16,13 +16,17 @@ FORMAT = 2
 
 
 class DataOrder(Settings):
-    """Step n trains on the samples from position `offset` + (n − 1) × batch size, in the shuffle with this seed."""
+    """The order in which a run reads its samples.
+
+    Step n trains on the samples from position `offset` + (n − 1) × batch size, in the shuffle with this seed.
+    """
 
     seed: int
     offset: int = 0
 
     @classmethod
     def for_seed(cls, seed: int) -> "DataOrder":
+        """Derives the order from a run's seed."""
         # Grain shuffles epoch e with seed + e, so consecutive seeds would share their epochs.
         return cls(seed=int(np.random.SeedSequence(seed).generate_state(1)[0] >> 1))
 
@@ -36,6 +40,8 @@ class Fork(Settings):
 
 
 class RunInfo(Settings):
+    """The contents of `run.json`."""
+
     format: int = FORMAT
     command: str
     config: dict[str, Any]
@@ -68,7 +74,7 @@ class RunInfo(Settings):
         return self.forks[-1].step if self.forks else 0
 
     def history(self, step: int) -> dict[str, Any]:
-        """How the weights of `step` came about: the settings, the data, any forks, and under `init` the start."""
+        """Describes how the weights of `step` came about: settings, data, any forks, and under `init` the start."""
         history = self.config | {"steps": step, "data_digest": self.data_digest[:8]}
         changes = [f"{fork.changed} to step {fork.step}" for fork in self.forks if fork.changed.keys() - {"seed"}]
         if changes:
@@ -79,7 +85,7 @@ class RunInfo(Settings):
 
 
 def parse(content: bytes) -> RunInfo:
-    """A record of this format or an earlier one. `format` stays as it was stored."""
+    """Reads a record of this format or an earlier one. `format` stays as it was stored."""
     fields = json.loads(content)
     if fields["format"] == 1:
         _migrate_format_1(fields)

@@ -20,11 +20,12 @@ SILENT_BEATS = 10  # after which a lease counts as abandoned
 
 
 def hold(run: epath.Path) -> contextlib.AbstractContextManager[Callable[[], None]]:
-    """Gives a function that raises if the folder is no longer this job's."""
+    """Locks a run folder. The context gives a function that raises if the folder is no longer this job's."""
     return _file_lock(run) if files.is_local(run) else lease(run)
 
 
 def is_held(run: epath.Path) -> bool:
+    """Whether a job is running in the folder."""
     if not (run / LOCK).exists():
         return False
     if not files.is_local(run):
@@ -46,7 +47,7 @@ def _taken(run: epath.Path) -> UserError:
 
 @contextlib.contextmanager
 def _file_lock(run: epath.Path) -> Iterator[Callable[[], None]]:
-    """The kernel frees it when its holder dies."""
+    """Locks a local folder. The kernel frees the lock when its owner dies."""
     try:
         lock = filelock.FileLock(run / LOCK).acquire(timeout=1)  # `is_held` takes it for an instant
     except filelock.Timeout:
@@ -57,7 +58,10 @@ def _file_lock(run: epath.Path) -> Iterator[Callable[[], None]]:
 
 @contextlib.contextmanager
 def lease(run: epath.Path) -> Iterator[Callable[[], None]]:
-    """Object stores have no locks. The holder keeps changing a file and a newcomer watches it, so clocks may differ."""
+    """Takes a lease on a folder in an object store, which has no locks.
+
+    The owner keeps changing a file and a newcomer watches it, so their clocks may differ.
+    """
     file, owner, stop = run / LOCK, uuid.uuid4().hex, threading.Event()
 
     def read() -> str:
@@ -82,11 +86,12 @@ def lease(run: epath.Path) -> Iterator[Callable[[], None]]:
     time.sleep(BEAT_SECONDS)  # of two jobs that start together, the later writer wins
     if not read().startswith(owner):
         raise _taken(run)
-    (heart := threading.Thread(target=beat, daemon=True)).start()
+    heartbeat = threading.Thread(target=beat, daemon=True)
+    heartbeat.start()
     try:
         yield check
     finally:
         stop.set()
-        heart.join(BEAT_SECONDS * SILENT_BEATS)
+        heartbeat.join(BEAT_SECONDS * SILENT_BEATS)
         if read().startswith(owner):
             file.unlink()

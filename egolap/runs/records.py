@@ -13,7 +13,7 @@ from egolap.runs.folder import RunFolder
 
 
 def write_table(file: epath.Path, table: pa.Table) -> None:
-    """Write a Parquet file, whole or not at all."""
+    """Write a Parquet file atomically."""
     sink = pa.BufferOutputStream()
     pq.write_table(table, sink, compression="zstd")
     file.parent.mkdir(exist_ok=True)
@@ -26,18 +26,18 @@ def write_columns(file: epath.Path, columns: Mapping[str, np.ndarray]) -> None:
 
 
 def read_columns(file: epath.Path) -> dict[str, np.ndarray]:
-    """The inverse of `write_columns`."""
+    """Read a Parquet file as arrays, the inverse of `write_columns`."""
     table = read_step(file)
     return {name: table[name].to_numpy() for name in table.column_names}
 
 
 def validation_file(run: RunFolder, step: int, observations: int) -> epath.Path:
-    """Where the measures of each of so many validation observations are, for the weights after `step`."""
+    """Return the file of per-observation validation metrics, for the weights after `step`."""
     return run.path / "validation" / f"step-{step:06d}-{observations}.parquet"
 
 
 def step_file(run: RunFolder, step: int) -> epath.Path:
-    """Where a step's rollouts are."""
+    """Return the file of a step's rollouts."""
     return run.rollouts / f"step-{step:06d}.parquet"
 
 
@@ -54,7 +54,7 @@ def read_step(file: epath.Path, columns: Sequence[str] | None = None) -> pa.Tabl
 def read_rollouts(
     location: files.PathLike, steps: Container[int] | None = None, columns: Sequence[str] | None = None
 ) -> pa.Table:
-    """A run's scored completions, in memory: all of them, or those of some steps."""
+    """Read a run's scored completions into memory: all of them, or those of some steps."""
     run = RunFolder(location)
     found = [row["step"] for row in run.rows() if steps is None or row["step"] in steps]
     if not found or not run.rollouts.exists():

@@ -16,8 +16,9 @@ log = logging.getLogger(__name__)
 
 
 def for_resume(config: Config, run: RunFolder) -> Config:
-    """The run's settings with the user's changes, none of which may alter the result."""
-    if (command := run.info().command) != config.COMMAND:
+    """Returns the run's settings with the user's changes. Raises if one of those would alter the result."""
+    command = run.info().command
+    if command != config.COMMAND:
         raise UserError(f"{run.path} holds a {command} run; choose another --out")
     remembered, resumed = _updated(config, run)
     for key, (old, new) in changes(remembered, resumed).items():
@@ -30,8 +31,9 @@ def for_resume(config: Config, run: RunFolder) -> Config:
 
 
 def for_fork(config: Config, parent: RunFolder) -> tuple[Config, dict[str, Any]]:
-    """The parent's settings with the user's changes, and the parent's value of each change that alters the result."""
-    if (command := parent.info().command) != config.COMMAND:
+    """Returns the parent's settings with the user's changes, and the old value of each that alters the result."""
+    command = parent.info().command
+    if command != config.COMMAND:
         raise UserError(f"--fork: {parent.path} is a {command} run; to start from its weights, use --init")
     remembered, forked = _updated(config, parent)
     before = {}
@@ -59,7 +61,7 @@ def is_given(config: JobConfig, key: str, run: RunFolder | None = None) -> bool:
 
 
 def changes(old: JobConfig, new: JobConfig) -> dict[str, tuple[Any, Any]]:
-    """The old and new value of each dotted key that differs."""
+    """Returns the old and new value of each dotted key that differs."""
     before, after = flatten(old.model_dump()), flatten(new.model_dump())
     return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
 

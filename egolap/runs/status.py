@@ -15,10 +15,12 @@ RECENT_STEPS = 20
 
 
 def write_processes(run: RunFolder, processes: list[dict[str, Any]]) -> None:
+    """Records the state of a job's workers, for `status` to show."""
     files.write_atomic(run.path / PROCESSES, json.dumps(processes, indent=1).encode())
 
 
 def status(location: files.PathLike) -> dict[str, Any]:
+    """Returns a run's state, progress, newest checkpoint and workers."""
     run = RunFolder(location)
     info, rows, running = run.info(), run.rows(), lock.is_held(run.path)
     steps, step = info.settings.steps, rows[-1]["step"] if rows else 0
@@ -26,9 +28,10 @@ def status(location: files.PathLike) -> dict[str, Any]:
     finished = newest is not None and newest.step >= steps
     pace = statistics.median(row["seconds"] for row in rows[-RECENT_STEPS:]) if rows else None
     listed = running and (run.path / PROCESSES).exists()
+    state = "finished" if finished else "stopped"
     return {
         "command": info.command,
-        "state": "running" if running else "finished" if finished else "stopped",
+        "state": "running" if running else state,
         "step": step,
         "steps": steps,
         "checkpoint_step": newest and newest.step,

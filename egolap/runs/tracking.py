@@ -82,7 +82,8 @@ class Tracker:
 
     def _samples(self, wandb: Any, step: int) -> dict[str, Any]:
         """Histograms of a step's rollouts, and now and then a table of completions."""
-        if not (file := step_file(self._run, step)).exists():
+        file = step_file(self._run, step)
+        if not file.exists():
             return {}
         table = read_step(file, (*TABLE, "valid"))
         valid = table.filter(table["valid"])["reward"].to_numpy()

@@ -15,6 +15,8 @@ FOLDER, EPISODES = "sim", "episodes.json"
 
 
 class SimResult(NamedTuple):
+    """The episodes of one closed-loop evaluation of one checkpoint."""
+
     folder: epath.Path
     step: int
     purpose: str  # `eval`, or `selection` during a run
@@ -23,21 +25,24 @@ class SimResult(NamedTuple):
 
     @property
     def success(self) -> float:
+        """The fraction of episodes that succeeded."""
         return sum(each["success"] for each in self.episodes) / len(self.episodes)
 
 
 def settings_of(config: SimConfig) -> dict[str, Any]:
-    """Those that a result depends on."""
+    """Returns the settings that a result depends on."""
     return config.model_dump(include=set(SimConfig.model_fields) - {"workers"})
 
 
 def place(home: epath.Path, weights_digest: str, purpose: str, config: SimConfig) -> epath.Path:
+    """Returns a result's folder, which is named by a hash of the weights, the purpose and the settings."""
     return home / FOLDER / xxhash.xxh3_64_hexdigest(json.dumps([weights_digest, purpose, settings_of(config)]).encode())
 
 
 def write(
     folder: epath.Path, step: int, purpose: str, config: SimConfig, outcomes: Sequence[dict[str, Any]]
 ) -> SimResult:
+    """Stores the episodes' outcomes and videos, and returns the result."""
     episodes = []
     for index, outcome in enumerate(outcomes):
         if outcome["video"]:
@@ -49,6 +54,7 @@ def write(
 
 
 def read(folder: epath.Path) -> SimResult:
+    """Reads the result in `folder`."""
     try:
         return SimResult(folder, **json.loads((folder / EPISODES).read_bytes()))
     except (ValueError, TypeError):
@@ -56,5 +62,6 @@ def read(folder: epath.Path) -> SimResult:
 
 
 def read_all(home: epath.Path) -> list[SimResult]:
+    """Reads all of a run's results, in order of step."""
     found = [folder for folder in files.children(home / FOLDER, "*") if (folder / EPISODES).exists()]
     return sorted(map(read, found), key=lambda each: (each.step, str(each.folder)))

@@ -33,7 +33,7 @@ PREFILLS = 8  # of the longest prompts, in one forward pass
 
 
 def engine_dtype(settings: SamplerSettings) -> str:
-    """The precision that vLLM runs in.
+    """Returns the precision that vLLM runs in.
 
     Adapters reach it merged into their kernels. bfloat16 would round most of their effect away, while the learner
     applies them separately, so with adapters it is float32.
@@ -95,12 +95,12 @@ class Engine:
             for name, tensor in trunk.items()
         )
         self._llm.apply_model(lambda model: model.load_weights(named))
-        self._forget()
+        self._reset_prefix_cache()
 
     def draw(
         self, features: Sequence[Shaped[np.ndarray, "I D"]], prompts: Sequence[list[int]], seeds: Sequence[int]
     ) -> Decoded:
-        """One group for each prompt. vLLM seeds a group's completions with its seed plus 0, 1, 2…"""
+        """Samples one group for each prompt. vLLM seeds a group's completions with its seed plus 0, 1, 2…"""
         sampling, shape = self._sampling, (len(prompts), self._sampling.group_size)
         options = {
             "n": sampling.group_size,
@@ -114,7 +114,7 @@ class Engine:
         }
         params = [self._vllm.SamplingParams(seed=seed * sampling.group_size, **options) for seed in seeds]
         outputs = self._llm.generate(list(map(self._request, features, prompts)), params, use_tqdm=False)
-        self._forget()  # so that a request's result cannot depend on those before it
+        self._reset_prefix_cache()  # so that a request's result cannot depend on those before it
         tokens, logprobs = np.zeros((*shape, sampling.limit), np.int32), np.zeros((*shape, sampling.limit), np.float32)
         lengths, finished = np.zeros(shape, np.int32), np.zeros(shape, bool)
         for b, output in enumerate(outputs):
@@ -139,6 +139,6 @@ class Engine:
         array = np.asarray(array).astype(self._dtype)
         return self._torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(self._torch, array.dtype.name))
 
-    def _forget(self) -> None:
+    def _reset_prefix_cache(self) -> None:
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache")

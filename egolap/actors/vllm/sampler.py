@@ -23,6 +23,8 @@ def share_gpu() -> None:
 
 
 class VllmSampler(Sampler):
+    """Samples with vLLM, after checking that its log-probs match JAX's."""
+
     def __init__(self, settings: SamplerSettings) -> None:
         share_gpu()
         super().__init__(settings)
@@ -31,6 +33,7 @@ class VllmSampler(Sampler):
         self._check_parity()
 
     def load(self, update: WeightUpdate) -> None:
+        """Applies a weight update in JAX, and copies the trunk into vLLM with any adapters merged."""
         super().load(update)
         assert self._replica.version is not None
         tensors = self._replica.reference("trunk") | self._replica.version.tensors
