@@ -72,10 +72,10 @@ def plan_grpo(config: GrpoConfig, model: ModelConfig, shape: SampleSize, sampler
     """
     group = config.sampling.group_size
     itemsize = _BYTES[config.precision]
-    layout = weights.layout(model)
+    specs = weights.parameter_specs(model)
     trained = weights.count(weights.trained_by_grpo(model, config.lora.rank))
     trunk = weights.count(weights.trained_by_grpo(model, 0))
-    frozen = weights.count(layout) - (0 if config.lora.rank else trunk)
+    frozen = weights.count(specs) - (0 if config.lora.rank else trunk)
     flops = grpo_flops(model, shape._replace(text_tokens=group * shape.text_tokens))
     flops["learn"] *= config.update.passes
 
@@ -89,19 +89,19 @@ def plan_grpo(config: GrpoConfig, model: ModelConfig, shape: SampleSize, sampler
     cache = 2 * itemsize * model.trunk.layers * _kv_width(model) * (prefix + group * max_tokens)
     per_token = _token_bytes(config, model.trunk.width, model.trunk.mlp_width, model.trunk.heads * prefix)
     scoring = per_token * prefix + logits
-    sampler = itemsize * (weights.count(layout) + 2 * trained) + config.sampling.batch * (cache + scoring)
+    sampler = itemsize * (weights.count(specs) + 2 * trained) + config.sampling.batch * (cache + scoring)
 
     request_size = config.sampling.batch * config.sampler.devices
     busy_learners = min(config.learner.mesh_size, config.observations // config.update.minibatches)
     sampler_devices = (flops["sample"] + flops["reference"]) / flops["learn"] * busy_learners / sampler_speed
     return {
-        "parameters": weights.count(layout),
+        "parameters": weights.count(specs),
         "trained_parameters": trained,
         "learner_gib_per_device": _per_device(config, model, state, activations) / GIB,
         "sampler_gib_per_device": sampler / GIB,
         **{f"{phase}_tflop_per_step": value * config.observations / 1e12 for phase, value in flops.items()},
         "full_sync_bytes": itemsize * trained,
-        "checkpoint_gib": (4 * weights.count(layout) + (8 + itemsize * config.fleet.staleness) * trained) / GIB,
+        "checkpoint_gib": (4 * weights.count(specs) + (8 + itemsize * config.fleet.staleness) * trained) / GIB,
         "actors_to_keep_learner_busy": math.ceil(sampler_devices / config.sampler.devices),
         "most_useful_actors": math.ceil(config.observations / request_size) * (1 + config.fleet.staleness),
     }
@@ -109,7 +109,7 @@ def plan_grpo(config: GrpoConfig, model: ModelConfig, shape: SampleSize, sampler
 
 def plan_pretraining(config: PretrainConfig, model: ModelConfig, shape: SampleSize) -> dict[str, Any]:
     """Estimates a pre-training job's memory, compute and checkpoint size."""
-    count = weights.count(weights.layout(model))
+    count = weights.count(weights.parameter_specs(model))
     vision = model.vision
     itemsize = _BYTES[config.precision]
     prefix = _prefix_tokens(model, shape)

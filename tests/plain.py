@@ -33,7 +33,7 @@ OTHERS = {
 
 def random_weights(seed, model=MODEL):
     """Nothing is left at zero, where gates and biases would hide mistakes."""
-    tensors = {name: tensor._replace(std=tensor.std or 0.3) for name, tensor in layouts.layout(model).items()}
+    tensors = {name: tensor._replace(std=tensor.std or 0.3) for name, tensor in layouts.parameter_specs(model).items()}
     return layouts.initialise(tensors, seed)
 
 

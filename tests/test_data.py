@@ -167,7 +167,7 @@ def test_idle_filtering_keeps_grasps_and_opposite_motions(tmp_path):
     )  # fmt: skip
     found = write_set("a", [1], lambda _: episode, Layout(frame="base", drop_idle=True), tmp_path / "set")
     assert [window.frame for window in found.train] == [*range(20, 30), *range(53, 87)]
-    assert found.info.counts["frames_idle"] == 90 - 44 and found.train.window(1, 53).frame == 53
+    assert found.info.counts["frames_idle"] == 90 - 44 and found.train.sample_at(1, 53).frame == 53
     with pytest.raises(UserError, match="episode 1 moves at 20 m/s; are its positions in millimetres"):
         dataclasses.replace(episode, positions_m=1000 * positions)
 

@@ -252,18 +252,18 @@ def test_egoverse_hands_under_a_turning_head(tmp_path, store):
     command = ["data", "prepare", tmp_path / "source", "--spec", "egoverse", "--out"]
     found = here(*command, tmp_path / "set")
     assert (found["category"], found["frames"], found["frames_with_hands_missing"]) == ("human", count, 30)
-    window = Dataset(tmp_path / "set").train.window
-    assert words(window(0, 0)) == "Left arm: open gripper. Right arm: move forward 12 cm, close gripper"
-    assert words(window(0, 30)) == "Left arm: open gripper. Right arm: move right 12 cm, close gripper"
-    assert words(window(0, 90)) == "Left arm: open gripper. Right arm: move left 12 cm, close gripper"
+    sample_at = Dataset(tmp_path / "set").train.sample_at
+    assert words(sample_at(0, 0)) == "Left arm: open gripper. Right arm: move forward 12 cm, close gripper"
+    assert words(sample_at(0, 30)) == "Left arm: open gripper. Right arm: move right 12 cm, close gripper"
+    assert words(sample_at(0, 90)) == "Left arm: open gripper. Right arm: move left 12 cm, close gripper"
     flat = [1, 0, 0, 0, 1, 0, 1]
-    np.testing.assert_allclose(window(0, 0).state, [0.345, 0.2, -0.3, *flat, 0.345, -0.2, -0.3, *flat], atol=1e-5)
-    assert [window(0, frame).instruction for frame in (9, 10, 30)] == ["fold", "捏住", "fold"]
-    assert (window(0, 40).frame, round(grey(window(0, 70).images[0]))) == (70, 120)
+    np.testing.assert_allclose(sample_at(0, 0).state, [0.345, 0.2, -0.3, *flat, 0.345, -0.2, -0.3, *flat], atol=1e-5)
+    assert [sample_at(0, frame).instruction for frame in (9, 10, 30)] == ["fold", "捏住", "fold"]
+    assert (sample_at(0, 40).frame, round(grey(sample_at(0, 70).images[0]))) == (70, 120)
 
     group.create_array("contact", data=1.0 * (t >= 80))
     here(*command, tmp_path / "measured", "hands.1.gripper={column='contact',open=0,closed=1}")
-    assert [Dataset(tmp_path / "measured").train.window(0, frame).grippers[1] for frame in (79, 80)] == [True, False]
+    assert [Dataset(tmp_path / "measured").train.sample_at(0, frame).grippers[1] for frame in (79, 80)] == [True, False]
 
     group.attrs.update(embodiment="ARIA_BIMANUAL")
     with pytest.raises(UserError, match=r"no left\.obs_aria_keypoints, so its keypoints are in Aria's order"):
@@ -326,10 +326,10 @@ def test_abc_mcap_with_a_clock_for_each_topic(tmp_path, codec):
         "--out",
         tmp_path / "set",
     )
-    window = Dataset(tmp_path / "set").train.window
-    assert words(window(0, 0)) == "Left arm: move down 10 cm, open gripper. Right arm: move down 5 cm, open gripper"
+    sample_at = Dataset(tmp_path / "set").train.sample_at
+    assert words(sample_at(0, 0)) == "Left arm: move down 10 cm, open gripper. Right arm: move down 5 cm, open gripper"
     assert found["frames_dropped_by_the_recorder"] == 6
-    later = window(0, 36 - 6)  # at 1.7 s
+    later = sample_at(0, 36 - 6)  # at 1.7 s
     assert words(later).count("close gripper") == 2 and later.instruction == "lower both"
     np.testing.assert_allclose(list(map(grey, later.images)), [130] * 3, atol=4)
 

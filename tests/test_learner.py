@@ -91,8 +91,8 @@ def test_loss_and_gradients_equal_the_plain_method(microbatches, chunk_tokens, o
 
 
 def test_adapter_gradients_follow_from_the_merged_models():
-    layout = weights.trained_by_grpo(MODEL, 2)
-    adapters = weights.initialise({name: tensor._replace(std=0.1) for name, tensor in layout.items()}, 0)
+    specs = weights.trained_by_grpo(MODEL, 2)
+    adapters = weights.initialise({name: tensor._replace(std=0.1) for name, tensor in specs.items()}, 0)
     _, found = our_grpo(adapters, TRUNK, [[0, 1, 2]], 384, True)
     _, merged = plain_grpo(weights.merge_adapters(HOST | adapters), True)
     expected = {}
@@ -110,7 +110,7 @@ def test_extreme_log_ratios_keep_the_gradient_finite():
 
 
 def adamw_state(config, start):
-    group = ParameterGroup.adamw({name: weights.Tensor(value.shape) for name, value in start.items()}, config)
+    group = ParameterGroup.adamw({name: weights.ParameterSpec(value.shape) for name, value in start.items()}, config)
     mesh = Mesh.create("learner", RoleConfig())
     return TrainState({"all": group}, mesh.shard_weights(start), {}, mesh)
 
@@ -144,11 +144,11 @@ def test_muon_evens_the_singular_values_of_a_kernels_step_and_leaves_the_rest_to
 
 
 def test_parameter_groups_update_independently_and_restore_exactly():
-    shape, mesh = weights.Tensor((3,)), Mesh.create("learner", RoleConfig())
+    shape, mesh = weights.ParameterSpec((3,)), Mesh.create("learner", RoleConfig())
     config = OptimizerConfig(learning_rate=0.1, warmup_steps=0, weight_decay=0)
     groups = {
         "actor": ParameterGroup.adamw({"a": shape}, config),
-        "critic": ParameterGroup(layout={"c": shape}, optimizer=optax.trace(0.5), learning_rate=lambda n: 1 / (n + 1)),
+        "critic": ParameterGroup(specs={"c": shape}, optimizer=optax.trace(0.5), learning_rate=lambda n: 1 / (n + 1)),
     }
     state = TrainState(groups, {"a": jnp.zeros(3), "c": jnp.zeros(3)}, {}, mesh)
     gradient, broken = np.float32([0.1, -0.2, 0.3]), np.float32([0, np.nan, 0])

@@ -186,7 +186,7 @@ def test_without_insulation_the_flow_loss_trains_the_trunk():
 
 
 def test_default_sizes_are_paligemmas():
-    layout = weights.layout(ModelConfig())
+    layout = weights.parameter_specs(ModelConfig())
     assert weights.count(scope(layout, "vision")) == 414_803_696
     assert weights.count(scope(layout, "trunk")) == 2_508_531_712
     assert weights.count({k: v for k, v in scope(layout, "expert").items() if "norm" in k}) == 116_505_600

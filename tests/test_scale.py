@@ -196,7 +196,7 @@ def abstract_steps(grpo, pretraining, model, devices, prompt=64, text=64):
     imitate = functools.partial(loss.accumulate, model, pretraining, pretraining.learner.remat)
     return (
         step(grpo, learn, weights.trained_by_grpo(model, 0), {}, microbatch, on_policy),
-        step(pretraining, imitate, weights.layout(model), examples),
+        step(pretraining, imitate, weights.parameter_specs(model), examples),
     )
 
 

@@ -13,7 +13,7 @@ from egolap.errors import UserError
 from egolap.evaluation import heldout, served
 from egolap.experiments import comparison, metrics, study
 from egolap.report.run import report
-from egolap.runs import records, trials
+from egolap.runs import records, sim_results
 from egolap.runs.folder import RunFolder
 from egolap.runs.info import DataOrder, RunInfo
 
@@ -58,9 +58,9 @@ def add_evaluation(run, step, successes, **settings):
         for seed in range(40)
     ]
     outcomes[0]["video"] = f"step {step}".encode()
-    folder = trials.place(run.path, str(step), "eval", config)
+    folder = sim_results.place(run.path, str(step), "eval", config)
     folder.mkdir(parents=True)
-    trials.write(folder, step, "eval", config, outcomes)
+    sim_results.write(folder, step, "eval", config, outcomes)
 
 
 def read_page(run):

@@ -24,7 +24,7 @@ from egolap.language import grammar
 from egolap.language.tokens import Tokenizer, fit_tokenizer
 from egolap.orchestrator import closed_loop
 from egolap.policy import Policy
-from egolap.runs import trials
+from egolap.runs import sim_results
 from egolap.runs.folder import RunFolder
 from egolap.sim import demonstrations, demonstrator
 from egolap.sim.tabletop import Tabletop
@@ -195,13 +195,13 @@ def test_eval_on_ray_pairs_two_checkpoints_and_records_videos(sft, unbroken, tmp
         "max_steps=8",
     ]
     printed = egolap(*job, "--against", tmp_path / "theirs", "workers=1").stdout
-    (on_ray,), (baseline,) = (trials.read_all(tmp_path / name) for name in ("ours", "theirs"))
+    (on_ray,), (baseline,) = (sim_results.read_all(tmp_path / name) for name in ("ours", "theirs"))
     assert [each["steps"] for each in on_ray.episodes] == [8] * 9 + [1] * 9 and 0 < on_ray.success < 0.5
     assert f"{on_ray.success - baseline.success:+.1%}" in printed.splitlines()[2]
     with av.open(on_ray.folder / on_ray.episodes[0]["video"]) as video:
         assert len(list(video.decode(video=0))) == 8
     assert here(*job, "workers=0")["success"] == on_ray.success
-    assert trials.read(on_ray.folder).episodes == on_ray.episodes
+    assert sim_results.read(on_ray.folder).episodes == on_ray.episodes
     with pytest.raises(UserError, match="no task 'pick-bal'"):
         here(*job, "tasks=pick-bal")
 
@@ -232,7 +232,7 @@ def test_grpo_keeps_its_best_checkpoint_and_trains_as_before(grpo, unbroken, tmp
     here(*grpo, "--out", tmp_path, *sim, "steps=4")
     here(*grpo, "--out", tmp_path, *sim)
     assert outcome(tmp_path) == outcome(unbroken())
-    results = {each.step: each.success for each in trials.read_all(RunFolder(tmp_path).path)}
+    results = {each.step: each.success for each in sim_results.read_all(RunFolder(tmp_path).path)}
     assert results == {0: 0, 2: 1, 4: 1, 6: 1} and manifest.saved_steps(tmp_path / "best") == [6]
     manifest.step_folder(tmp_path, 6).rename(tmp_path / "aside")  # so that the newest is not the best
     brief = ["tasks=pick-can", "episodes=1", "batch=8", "max_steps=3", "workers=0"]

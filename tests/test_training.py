@@ -20,7 +20,7 @@ from egolap.config.jobs import PretrainConfig
 from egolap.data.mixture import Mixture
 from egolap.errors import JobError, UserError
 from egolap.pretrain.examples import ExampleMaker
-from egolap.rewards.lines import Line, score_lines
+from egolap.rewards.lines import ScoreRow, score_lines
 from egolap.runs.records import read_rollouts
 from egolap.targets.target import make_target
 from egolap.training import sync
@@ -68,7 +68,7 @@ def test_every_rollout_is_recorded_with_the_reward_of_its_text(unbroken):
     assert len({(row["episode"], row["frame"]) for row in table}) == 6 * 4
     for first in range(0, len(table), 8):
         group = table[first : first + 8]
-        line = Line(target=group[0]["target"], completions=[row["completion"] for row in group]).model_dump_json()
+        line = ScoreRow(target=group[0]["target"], completions=[row["completion"] for row in group]).model_dump_json()
         (scored,) = score_lines([line], "", RewardConfig())
         assert [[row[key] for row in group] for key in ("reward", "advantage")] == [
             scored["rewards"],

@@ -137,7 +137,9 @@ def _restore(run: files.PathLike) -> None:
 
 
 def _random_weights(millions: int) -> weights.HostWeights:
-    return weights.initialise({f"w{i}": weights.Tensor((1000, 1000 * millions // 16), 0.02) for i in range(16)}, 0)
+    return weights.initialise(
+        {f"w{i}": weights.ParameterSpec((1000, 1000 * millions // 16), 0.02) for i in range(16)}, 0
+    )
 
 
 def _samples(rows: list[list[int]]) -> Completions:

@@ -123,7 +123,7 @@ def make_checkpoint(
 
 
 def _random_weights(workload: Workload) -> Iterator[tuple[str, np.ndarray]]:
-    for seed, (name, tensor) in enumerate(weights.layout(workload.model).items()):
+    for seed, (name, tensor) in enumerate(weights.parameter_specs(workload.model).items()):
         embedding = name == "trunk.embedding"  # as in transformers, which gives nearly uniform samples
         values = weights.initialise({name: tensor._replace(std=0.02) if embedding else tensor}, seed)[name]
         if embedding and not workload.sampling.get("ignore_eos", True):

@@ -96,7 +96,7 @@ class Reader:
     def tensors(self, model: ModelConfig) -> Iterator[tuple[str, np.ndarray]]:
         """Checks all names and shapes, and then yields each tensor under egolap's name."""
         leaves = openpi_layout.leaves(model)
-        layout = weights.layout(model)
+        layout = weights.parameter_specs(model)
         expected = {name: leaf.shape(layout[leaf.names[0]].shape) for name, leaf in leaves.items()}
         inventory.check(self._folder, self._shapes, expected)
         for name, leaf in leaves.items():
@@ -139,7 +139,7 @@ def write(folder: Path, metadata: ModelMetadata, stored: store.Stored) -> set[st
         (assets / STATISTICS).write_text(json.dumps({"norm_stats": ranges}, indent=1))
     (folder / METADATA).write_text(metadata.model_dump_json(exclude={"tokenizer"}, indent=1), encoding="utf-8")
     (folder / TOKENIZER).write_text(metadata.tokenizer, encoding="utf-8")
-    return set(weights.layout(metadata.model))
+    return set(weights.parameter_specs(metadata.model))
 
 
 def _nested(leaves: dict[tuple[str, ...], Any]) -> dict[str, Any]:

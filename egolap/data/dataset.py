@@ -134,7 +134,7 @@ class Split:
         slots = np.searchsorted(self._starts, positions, side="right") - 1
         return self.indices[slots], positions - self._starts[slots]
 
-    def window(self, episode: int, frame: int) -> Sample:
+    def sample_at(self, episode: int, frame: int) -> Sample:
         """Find the first sample that starts at or after `frame`, or else the episode's last."""
         frames = _mapped(self, episode)["frame"]
         return self._sample(episode, min(int(np.searchsorted(frames, frame)), len(frames) - 1))

@@ -27,16 +27,16 @@ class LearnerWeights:
         """`on_host` keeps the published versions in host memory, from where they are sent to other processes."""
         assert setup.start is not None
         self._mesh, self._precision, self._on_host, self._staleness = mesh, setup.precision, on_host, staleness
-        layout = {name: tensor for group in groups.values() for name, tensor in group.layout.items()}
-        self._published = [name for group in groups.values() if group.publish for name in group.layout]
+        specs = {name: tensor for group in groups.values() for name, tensor in group.specs.items()}
+        self._published = [name for group in groups.values() if group.publish for name in group.specs]
 
         # A checkpoint's weights have their adapters merged in, so the frozen part always comes from the start.
         start = store.Stored(files.path(setup.start) / manifest.WEIGHTS)
-        self._frozen = start.read(start.arrays.keys() - layout.keys(), mesh.sharding, "float32")
+        self._frozen = start.read(start.arrays.keys() - specs.keys(), mesh.sharding, "float32")
         self._frozen_parts: dict[str, Weights] = {}
-        self._added = {name: tensor for name, tensor in layout.items() if name not in start.arrays}
+        self._added = {name: tensor for name, tensor in specs.items() if name not in start.arrays}
         latest = store.Stored(files.path(setup.resume) / manifest.WEIGHTS) if setup.resume else start
-        trainable = latest.read(layout.keys() - self._added.keys(), mesh.sharding, "float32")
+        trainable = latest.read(specs.keys() - self._added.keys(), mesh.sharding, "float32")
 
         saved: Weights = {}
         self.versions: list[sync.Version] = []
@@ -53,7 +53,7 @@ class LearnerWeights:
 
     def of_group(self, group: str) -> Weights:
         """The trainable weights of one parameter group."""
-        return {name: self.trainable[name] for name in self.state.groups[group].layout}
+        return {name: self.trainable[name] for name in self.state.groups[group].specs}
 
     def frozen(self, part: str) -> Weights:
         """The weights of `vision`, `trunk` or `expert` that do not train."""

@@ -30,7 +30,7 @@ class GrammarNodes(NamedTuple):
     positions: Int[np.ndarray | Array, "B chunks nodes"]
 
 
-class Chunk(NamedTuple):
+class TokenBlock(NamedTuple):
     """The rows of nodes that go through the model in one pass.
 
     Nodes are in depth-first order, so a node's descendants are the nodes from itself up to its `ends`.
@@ -45,12 +45,12 @@ class Chunk(NamedTuple):
 class Tree(NamedTuple):
     """Chunks that together predict each token once. There are enough for the worst case; only the used ones run."""
 
-    chunks: Chunk  # stacked on axis 1
+    chunks: TokenBlock  # stacked on axis 1
     used: Int[np.ndarray | Array, " B"]
     tokens: Int[np.ndarray | Array, "B G T"]
     grammar: GrammarNodes | None = None
 
-    def chunk(self, index: Int[Array, ""]) -> Chunk:
+    def chunk(self, index: Int[Array, ""]) -> TokenBlock:
         """Returns one chunk of each observation."""
         return jax.tree.map(lambda part: part[:, index], self.chunks)
 
@@ -99,12 +99,12 @@ def pack(
             ends[b, chunk, row, slots] = slots[-1] + 1  # later paths through a node end later
             nodes[b, chunk, g, : lengths[b, g]] = row * width + slots[len(marker) - 1 :]
             used[b] = max(used[b], chunk + 1)
-    chunks = Chunk(inputs, depths, ends, nodes)
+    chunks = TokenBlock(inputs, depths, ends, nodes)
     grammar = None if automaton is None else _grammar_nodes(chunks, automaton.trace(tokens, lengths))
     return Tree(chunks, used, tokens, grammar)
 
 
-def _grammar_nodes(chunks: Chunk, token_states: Int[np.ndarray, "B G T"]) -> GrammarNodes:
+def _grammar_nodes(chunks: TokenBlock, token_states: Int[np.ndarray, "B G T"]) -> GrammarNodes:
     """Gives each node the state before the tokens that it predicts. These have one history, and so one state."""
     b, chunk, g, t = np.nonzero(chunks.nodes >= 0)
     node = chunks.nodes[b, chunk, g, t]
@@ -166,7 +166,7 @@ def score_chunk(
     config: TrunkConfig,
     weights: Weights,
     prefix: trunk.Prefix,
-    chunk: Chunk,
+    chunk: TokenBlock,
     tokens: Int[np.ndarray | Array, "B G T"],
     temperature: float,
     remat: bool = False,

@@ -14,7 +14,7 @@ KEYPOINT_MOMENTS = 6
 MAX_CAMERAS = 3
 
 
-class Tensor(NamedTuple):
+class ParameterSpec(NamedTuple):
     """A weight's shape, and the normal distribution from which it is initialised."""
 
     shape: tuple[int, ...]
@@ -22,17 +22,17 @@ class Tensor(NamedTuple):
     mean: float = 0.0
 
 
-def layout(config: ModelConfig) -> dict[str, Tensor]:
+def parameter_specs(config: ModelConfig) -> dict[str, ParameterSpec]:
     """Lists every weight of the model by name."""
     return _vision(config.vision, config.trunk.width) | _keypoints(config) | _trunk(config.trunk) | _expert(config)
 
 
-def part(config: ModelConfig, *names: str) -> dict[str, Tensor]:
+def part(config: ModelConfig, *names: str) -> dict[str, ParameterSpec]:
     """Lists the weights of some of `vision`, `trunk` and `expert`."""
-    return {name: tensor for name, tensor in layout(config).items() if name.split(".")[0] in names}
+    return {name: tensor for name, tensor in parameter_specs(config).items() if name.split(".")[0] in names}
 
 
-def trained_by_grpo(config: ModelConfig, lora_rank: int) -> dict[str, Tensor]:
+def trained_by_grpo(config: ModelConfig, lora_rank: int) -> dict[str, ParameterSpec]:
     """Lists what GRPO trains: the trunk with its tied embeddings, or LoRA pairs for its kernels that start as zero."""
     if not lora_rank:
         return _trunk(config.trunk)
@@ -40,8 +40,8 @@ def trained_by_grpo(config: ModelConfig, lora_rank: int) -> dict[str, Tensor]:
     for name, tensor in _trunk(config.trunk).items():
         if name.endswith(".kernel"):
             rows, columns = tensor.shape
-            adapters[name.replace(".kernel", ".lora_a")] = Tensor((rows, lora_rank), tensor.std)
-            adapters[name.replace(".kernel", ".lora_b")] = Tensor((lora_rank, columns))
+            adapters[name.replace(".kernel", ".lora_a")] = ParameterSpec((rows, lora_rank), tensor.std)
+            adapters[name.replace(".kernel", ".lora_b")] = ParameterSpec((lora_rank, columns))
     return adapters
 
 
@@ -54,12 +54,12 @@ def merge_adapters(weights: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def count(tensors: Mapping[str, Tensor]) -> int:
+def count(tensors: Mapping[str, ParameterSpec]) -> int:
     """Counts the parameters."""
     return sum(math.prod(tensor.shape) for tensor in tensors.values())
 
 
-def initialise(tensors: Mapping[str, Tensor], seed: int) -> HostWeights:
+def initialise(tensors: Mapping[str, ParameterSpec], seed: int) -> HostWeights:
     """Draws initial float32 weights."""
     rng = np.random.default_rng(seed)
     return {name: mean + std * rng.standard_normal(shape, np.float32) for name, (shape, std, mean) in tensors.items()}
@@ -67,7 +67,7 @@ def initialise(tensors: Mapping[str, Tensor], seed: int) -> HostWeights:
 
 def from_scratch(config: ModelConfig, numbers: Mapping[int, float], seed: int) -> HostWeights:
     """Draws initial weights for a model with little data to learn from. `numbers` maps token ids to their values."""
-    weights = initialise(layout(config), seed)
+    weights = initialise(parameter_specs(config), seed)
     rng = np.random.default_rng([seed, 1])
     width = config.trunk.width
     # Numbers lie on a smooth curve about a centre of their own, so 41 is between 40 and 42, and none is near a word.
@@ -81,21 +81,21 @@ def from_scratch(config: ModelConfig, numbers: Mapping[int, float], seed: int) -
     return weights
 
 
-def dense(name: str, rows: int, columns: int, bias: bool = False, gain: float = 1.0) -> dict[str, Tensor]:
+def dense(name: str, rows: int, columns: int, bias: bool = False, gain: float = 1.0) -> dict[str, ParameterSpec]:
     """Lists a dense layer's weights. The kernel starts with a standard deviation of gain / √rows."""
-    tensors = {f"{name}.kernel": Tensor((rows, columns), gain * rows**-0.5)}
+    tensors = {f"{name}.kernel": ParameterSpec((rows, columns), gain * rows**-0.5)}
     if bias:
-        tensors[f"{name}.bias"] = Tensor((columns,))
+        tensors[f"{name}.bias"] = ParameterSpec((columns,))
     return tensors
 
 
-def _vision(config: VisionConfig, out_width: int) -> dict[str, Tensor]:
+def _vision(config: VisionConfig, out_width: int) -> dict[str, ParameterSpec]:
     width = config.width
     tensors = dense("vision.patch", 3 * config.patch_size**2, width, bias=True)
-    tensors["vision.position"] = Tensor((config.patches, width), width**-0.5)
+    tensors["vision.position"] = ParameterSpec((config.patches, width), width**-0.5)
     if config.state_token:
-        tensors["vision.state.kernel"] = Tensor((STATE_SIZE, out_width), 0.5)
-        tensors["vision.state.bias"] = Tensor((out_width,), 0.5)
+        tensors["vision.state.kernel"] = ParameterSpec((STATE_SIZE, out_width), 0.5)
+        tensors["vision.state.bias"] = ParameterSpec((out_width,), 0.5)
     norms = ["vision.norm"]
     for block in (f"vision.{layer}" for layer in range(config.layers)):
         norms += [f"{block}.attention_norm", f"{block}.mlp_norm"]
@@ -104,23 +104,23 @@ def _vision(config: VisionConfig, out_width: int) -> dict[str, Tensor]:
         tensors |= dense(f"{block}.up", width, config.mlp_width, bias=True)
         tensors |= dense(f"{block}.down", config.mlp_width, width, bias=True)
     for norm in norms:
-        tensors |= {f"{norm}.scale": Tensor((width,), mean=1.0), f"{norm}.bias": Tensor((width,))}
+        tensors |= {f"{norm}.scale": ParameterSpec((width,), mean=1.0), f"{norm}.bias": ParameterSpec((width,))}
     return tensors | dense("vision.projector", width, out_width, bias=True)
 
 
-def _keypoints(config: ModelConfig) -> dict[str, Tensor]:
+def _keypoints(config: ModelConfig) -> dict[str, ParameterSpec]:
     count, width = config.vision.keypoints, config.vision.width
     if not count:
         return {}
     return dense("vision.keypoints", KEYPOINT_MOMENTS, width) | {
-        "vision.colours": Tensor((count, 3), 1.0),
-        "vision.word_mixing": Tensor((config.trunk.vocabulary, 2, count, count)),
-        "vision.keypoint_position": Tensor((count, width), 0.7),
-        "vision.camera": Tensor((MAX_CAMERAS, width), 0.5),
+        "vision.colours": ParameterSpec((count, 3), 1.0),
+        "vision.word_mixing": ParameterSpec((config.trunk.vocabulary, 2, count, count)),
+        "vision.keypoint_position": ParameterSpec((count, width), 0.7),
+        "vision.camera": ParameterSpec((MAX_CAMERAS, width), 0.5),
     }
 
 
-def _gemma_block(name: str, trunk: TrunkConfig, width: int, mlp_width: int) -> dict[str, Tensor]:
+def _gemma_block(name: str, trunk: TrunkConfig, width: int, mlp_width: int) -> dict[str, ParameterSpec]:
     queries, keys = trunk.heads * trunk.head_size, trunk.kv_heads * trunk.head_size
     tensors = dense(f"{name}.o", queries, width) | dense(f"{name}.down", mlp_width, width)
     for part, columns in {"q": queries, "k": keys, "v": keys, "gate": mlp_width, "up": mlp_width}.items():
@@ -128,16 +128,19 @@ def _gemma_block(name: str, trunk: TrunkConfig, width: int, mlp_width: int) -> d
     return tensors
 
 
-def _trunk(config: TrunkConfig) -> dict[str, Tensor]:
+def _trunk(config: TrunkConfig) -> dict[str, ParameterSpec]:
     width = config.width
-    tensors = {"trunk.embedding": Tensor((config.vocabulary, width), width**-0.5), "trunk.norm": Tensor((width,))}
+    tensors = {
+        "trunk.embedding": ParameterSpec((config.vocabulary, width), width**-0.5),
+        "trunk.norm": ParameterSpec((width,)),
+    }
     for block in (f"trunk.{layer}" for layer in range(config.layers)):
         tensors |= _gemma_block(block, config, width, config.mlp_width)
-        tensors |= {f"{block}.attention_norm": Tensor((width,)), f"{block}.mlp_norm": Tensor((width,))}
+        tensors |= {f"{block}.attention_norm": ParameterSpec((width,)), f"{block}.mlp_norm": ParameterSpec((width,))}
     return tensors
 
 
-def _expert(config: ModelConfig) -> dict[str, Tensor]:
+def _expert(config: ModelConfig) -> dict[str, ParameterSpec]:
     width, size = config.expert.width, config.expert.size
     tensors = dense("expert.in", size, width, bias=True) | dense("expert.out", width, size, bias=True)
     tensors |= dense("expert.time_in", width, width, bias=True) | dense("expert.time_out", width, width, bias=True)

@@ -19,9 +19,9 @@ from egolap.config.closed_loop import SimConfig
 from egolap.config.hardware import ClusterConfig
 from egolap.envs.runner import EpisodeRequest, EpisodeRunner
 from egolap.evaluation import success
-from egolap.runs import trials
+from egolap.runs import sim_results
 from egolap.runs.folder import RunFolder
-from egolap.runs.trials import SimResult
+from egolap.runs.sim_results import SimResult
 from egolap.sim import tasks
 
 # Demonstrations have the layouts below these. Choosing on the layouts that are reported would flatter the choice.
@@ -61,7 +61,7 @@ def measure_all(runs: Sequence[files.PathLike], config: SimConfig, address: str 
             if run and checkpoint.folder == run.start:
                 checkpoint = dataclasses.replace(checkpoint, step=0)
             home = run.path if run else checkpoint.folder
-            if not files.is_writable(home / trials.FOLDER):  # someone else's run
+            if not files.is_writable(home / sim_results.FOLDER):  # someone else's run
                 home = files.path(f"{home.name}-evaluation")
             results.append(measure(backend, settings, checkpoint, config, home, "eval"))
     return results
@@ -74,9 +74,9 @@ def measure(
 
     The suite's results are not measured twice. Those of a user's environment are, since it may have changed.
     """
-    folder, names = trials.place(home, checkpoint.weights_digest, purpose, config), tasks.select(config.tasks)
-    if (folder / trials.EPISODES).exists() and all(map(tasks.is_builtin, names)):
-        return trials.read(folder)
+    folder, names = sim_results.place(home, checkpoint.weights_digest, purpose, config), tasks.select(config.tasks)
+    if (folder / sim_results.EPISODES).exists() and all(map(tasks.is_builtin, names)):
+        return sim_results.read(folder)
     folder.mkdir(parents=True, exist_ok=True)
     seeds = range(FIRST_SEEDS[purpose], FIRST_SEEDS[purpose] + config.episodes)
     units = [
@@ -88,7 +88,7 @@ def measure(
     ]
     spec = FleetSpec(
         name="worker",
-        role=Role(EpisodeRunner, (str(checkpoint.folder), SimConfig.model_validate(trials.settings_of(config)))),
+        role=Role(EpisodeRunner, (str(checkpoint.folder), SimConfig.model_validate(sim_results.settings_of(config)))),
         size=min(len(units), config.workers) if backend.remote and config.workers else 1,
         deadline_seconds=settings.step_seconds,
     )
@@ -97,4 +97,4 @@ def measure(
         done = tqdm(fleet.map(EpisodeRunner.run, units), "tasks", len(units), disable=None, leave=False)
         outcomes = [vars(each) for unit in done for each in unit]
     outcomes.sort(key=lambda each: (names.index(each["task"]), each["seed"]))
-    return trials.write(folder, checkpoint.step, purpose, config, outcomes)
+    return sim_results.write(folder, checkpoint.step, purpose, config, outcomes)

@@ -59,7 +59,7 @@ class Pretrainer:
         self._average = self._first_weights(setup)
         saved = store.load(files.path(setup.resume) / manifest.STATE, place=self._mesh.sharding) if setup.resume else {}
         current = scope(saved, CURRENT) or {name: weight.copy() for name, weight in self._average.items()}
-        groups = {"model": ParameterGroup.adamw(weights.layout(model), config.optimizer)}
+        groups = {"model": ParameterGroup.adamw(weights.parameter_specs(model), config.optimizer)}
         self._state = TrainState(groups, current, saved, self._mesh)
 
         target, order = make_target(config.target, self._processor, run.codec), run.info().data_order
@@ -131,7 +131,7 @@ class Pretrainer:
                 weights.from_scratch(model, self._processor.tokenizer.numbers(), setup.seed)
             )
         stored = store.Stored(files.path(source) / manifest.WEIGHTS)
-        first = stored.read(weights.layout(model), self._mesh.sharding, "float32")
+        first = stored.read(weights.parameter_specs(model), self._mesh.sharding, "float32")
         if not scope(first, "expert"):  # PaliGemma has none
             first |= self._mesh.shard_weights(weights.initialise(weights.part(model, "expert"), setup.seed))
         return first

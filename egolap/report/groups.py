@@ -40,7 +40,7 @@ def _describe(rows: list[dict[str, Any]], kind: str, dataset: Mixture | None) ->
     first = rows[0]
     ranked = sorted(rows, key=lambda row: -row["reward"])
     source = dataset.sets.get(first["dataset"]) if dataset else None
-    jpegs = source.train.window(first["episode"], first["frame"]).images if source else []
+    jpegs = source.train.sample_at(first["episode"], first["frame"]).images if source else []
     target = grammar.parse(first["target"], [True] * grammar.count_arms(first["target"]))  # only its motion is drawn
     return {
         "kind": kind,

@@ -128,7 +128,7 @@ def _examples(data: Dataset) -> Iterator[dict[str, Any]]:
 
 
 def _later(data: Dataset, sample: Sample) -> Sample:
-    return data.train.window(sample.episode, sample.frame + round(data.info.fps))
+    return data.train.sample_at(sample.episode, sample.frame + round(data.info.fps))
 
 
 def _example(data: Dataset, sample: Sample) -> dict[str, Any]:

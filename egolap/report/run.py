@@ -13,7 +13,7 @@ from egolap.errors import UserError
 from egolap.report import charts, findings, groups, page, rollouts, served, simulation
 from egolap.report.charts import Chart
 from egolap.report.validation import Validations
-from egolap.runs import trials
+from egolap.runs import sim_results
 from egolap.runs.folder import Row, RunFolder
 from egolap.runs.status import status
 
@@ -30,7 +30,7 @@ def report(location: files.PathLike, out: files.PathLike | None = None) -> dict[
         out = inside if files.is_writable(inside) else files.path(f"{run.path.name}-report.html")
     page.check_target(out)
     config, state = info.settings, status(location)
-    validations, simulated = Validations(run), trials.read_all(run.path)
+    validations, simulated = Validations(run), sim_results.read_all(run.path)
     from_start = [validations.row(0), *rows]
 
     policy = served.describe(config, state, from_start, validations, simulated)

@@ -12,7 +12,7 @@ from egolap.report.charts import Chart
 from egolap.report.findings import LEVELS, Finding
 from egolap.report.validation import Validations
 from egolap.runs.folder import Row
-from egolap.runs.trials import SimResult
+from egolap.runs.sim_results import SimResult
 
 TITLES = {
     "error_cm": "Error over the executed part, cm",

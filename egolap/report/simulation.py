@@ -8,7 +8,7 @@ from egolap.evaluation import success
 from egolap.evaluation.paired import Difference
 from egolap.report import charts
 from egolap.report.charts import Chart
-from egolap.runs.trials import SimResult
+from egolap.runs.sim_results import SimResult
 
 SHOWN = 4  # evaluations of each kind, the latest first
 MAX_VIDEO_BYTES = 2 << 20

@@ -13,7 +13,7 @@ from egolap.rewards.scoring import Scorer, TextGroup
 from egolap.rollouts import Target
 
 
-class Line(pydantic.BaseModel, extra="allow"):
+class ScoreRow(pydantic.BaseModel, extra="allow"):
     """One row of the input: a target, its completions, and how open each gripper is now."""
 
     target: str
@@ -28,7 +28,7 @@ def score_lines(lines: Iterable[str], source: str, config: RewardConfig) -> Iter
         if not text.strip():
             continue
         try:
-            yield _score(scorer, Line.model_validate_json(text))
+            yield _score(scorer, ScoreRow.model_validate_json(text))
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             where = [f"{source}, line {number}", ".".join(map(str, first["loc"])), first["msg"]]
@@ -37,7 +37,7 @@ def score_lines(lines: Iterable[str], source: str, config: RewardConfig) -> Iter
             raise UserError(f"{source}, line {number}: {error}") from None
 
 
-def _score(scorer: Scorer, line: Line) -> dict[str, Any]:
+def _score(scorer: Scorer, line: ScoreRow) -> dict[str, Any]:
     arms = grammar.count_arms(line.target)
     if line.gripper is not None and len(line.gripper) != arms:
         raise UserError(f"gripper needs one entry for each of the target's {arms} arm(s)")

@@ -8,16 +8,16 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from egolap.config.codecs import OatConfig
 from egolap.config.model import ACTION_SIZE, CHUNK_STEPS
 from egolap.model.layers import Weights, gated_mlp, linear, rms, scope, self_attention
-from egolap.model.weights import Tensor, dense
+from egolap.model.weights import ParameterSpec, dense
 
 Chunks = Float[Array, "B steps size"]
 Digits = Float[Array, "B tokens scalars"]
 
 
-def layout(config: OatConfig) -> dict[str, Tensor]:
+def parameter_specs(config: OatConfig) -> dict[str, ParameterSpec]:
     """Lists the shape and initial scale of each of the autoencoder's parameters."""
     width, scalars = config.width, len(config.levels)
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, ParameterSpec] = {}
     halves = {
         "encoder": (config.encoder_layers, ACTION_SIZE, scalars),
         "decoder": (config.decoder_layers, scalars, ACTION_SIZE),
@@ -25,7 +25,7 @@ def layout(config: OatConfig) -> dict[str, Tensor]:
     for half, (layers, in_size, out_size) in halves.items():
         tensors |= dense(f"{half}.in", in_size, width)
         tensors |= dense(f"{half}.out", width, out_size, bias=True, gain=0.5)
-        tensors[f"{half}.position"] = Tensor((CHUNK_STEPS + config.tokens, width), 0.5)
+        tensors[f"{half}.position"] = ParameterSpec((CHUNK_STEPS + config.tokens, width), 0.5)
         for layer in range(layers):
             block = f"{half}.{layer}"
             tensors |= dense(f"{block}.o", width, width, gain=0.5)

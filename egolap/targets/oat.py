@@ -38,7 +38,7 @@ class Oat:
     def __init__(self, files: Mapping[str, bytes]) -> None:
         config = OatConfig.model_validate_json(files[SETTINGS])
         self._weights = safetensors.numpy.load(files[WEIGHTS])
-        expected = {name: tensor.shape for name, tensor in autoencoder.layout(config).items()}
+        expected = {name: tensor.shape for name, tensor in autoencoder.parameter_specs(config).items()}
         if {name: weight.shape for name, weight in self._weights.items()} != expected:
             raise ValueError("its weights do not fit its settings")
         self.files, self.size = files, math.prod(config.levels)
@@ -65,11 +65,11 @@ class Oat:
 def train(config: OatConfig, chunks: Sequence[Chunk], state: Path) -> dict[str, bytes]:
     """Train the autoencoder, and return its files. It saves to `state` as it goes, and resumes to the same bits."""
     data, mesh = _widened(chunks), Mesh.create("codec", RoleConfig())
-    layout = autoencoder.layout(config)
+    specs = autoencoder.parameter_specs(config)
     saved = mesh.shard_weights(safetensors.numpy.load_file(state) if state.exists() else {})
     done = int(saved.get("oat.updates", saved.get(FORMAT_1_COUNT, 0)))
-    first = scope(saved, "current") or mesh.shard_weights(initialise(layout, config.seed))
-    train_state = TrainState({"oat": ParameterGroup.adamw(layout, config.optimizer)}, first, saved, mesh)
+    first = scope(saved, "current") or mesh.shard_weights(initialise(specs, config.seed))
+    train_state = TrainState({"oat": ParameterGroup.adamw(specs, config.optimizer)}, first, saved, mesh)
     gradient = mesh.jit(jax.value_and_grad(functools.partial(autoencoder.loss, config)), mostly_prefix=True)
     for step in tqdm(range(done + 1, config.steps + 1), "oat", config.steps, initial=done, disable=None):
         rng = np.random.default_rng([config.seed, step])

@@ -13,7 +13,7 @@ from jaxtyping import Array, Int
 
 from egolap.config.optimizer import OptimizerConfig
 from egolap.model.layers import Weights
-from egolap.model.weights import Tensor
+from egolap.model.weights import ParameterSpec
 from egolap.training import optimizer
 from egolap.training.mesh import Mesh
 
@@ -26,7 +26,7 @@ FORMAT_1_COUNT = "adam.count"  # such a checkpoint has one group, and this is it
 class ParameterGroup:
     """Weights that are clipped and stepped together, whatever happens to the other groups."""
 
-    layout: Mapping[str, Tensor]
+    specs: Mapping[str, ParameterSpec]
     """Each weight's name and shape, and its initial value if the checkpoint lacks it."""
     optimizer: optax.GradientTransformation
     """From gradients to a direction, without the learning rate."""
@@ -37,9 +37,9 @@ class ParameterGroup:
     """Whether the actors get these weights."""
 
     @classmethod
-    def adamw(cls, layout: Mapping[str, Tensor], config: OptimizerConfig, **options: bool) -> Self:
+    def adamw(cls, specs: Mapping[str, ParameterSpec], config: OptimizerConfig, **options: bool) -> Self:
         rate = optimizer.learning_rate(config)
-        return cls(layout=layout, optimizer=optimizer.adamw(config), learning_rate=rate, **options)
+        return cls(specs=specs, optimizer=optimizer.adamw(config), learning_rate=rate, **options)
 
 
 class GroupState(NamedTuple):
@@ -92,7 +92,7 @@ class TrainState:
         self._states: dict[str, GroupState] = {}
         self._updates: dict[str, Callable[..., Any]] = {}
         for name, group in groups.items():
-            state = _initial_state(name, group, {key: weights[key] for key in group.layout}, saved, mesh)
+            state = _initial_state(name, group, {key: weights[key] for key in group.specs}, saved, mesh)
             shardings = mesh.shardings(state), mesh.replicated
             self._states[name] = state
             self._zeros[name] = jax.jit(optax.tree.zeros_like, out_shardings=shardings[0].weights, keep_unused=True)
@@ -113,9 +113,9 @@ class TrainState:
         """Update each group that has gradients. The metrics of all but the first are prefixed with its name."""
         metrics = {"skipped": 0.0}
         for index, (name, group) in enumerate(self.groups.items()):
-            if not group.layout.keys() <= gradients.keys():
+            if not group.specs.keys() <= gradients.keys():
                 continue
-            own = {key: gradients[key] for key in group.layout}
+            own = {key: gradients[key] for key in group.specs}
             self._states[name], found = self._updates[name](self._states[name], own, step - 1)
             metrics["skipped"] = max(metrics["skipped"], float(found.pop("skipped")))
             prefix = f"{name}_" if index else ""
