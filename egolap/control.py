@@ -1,4 +1,4 @@
-"""How a robot follows a chunk: the inverse of the way that windows are cut, and limits on its speed."""
+"""How a robot follows a chunk: the inverse of the way that chunks are cut, and limits on its speed."""
 
 import math
 from typing import NamedTuple

@@ -30,7 +30,7 @@ FORMAT = 1
 INFO, INDEX, SKIPPED = "set.json", "episodes.parquet", "skipped.txt"
 CHECKED_FILES, CHECKED_BYTES = 10_000, 1 << 28  # before a job: the sizes of so many, and this much of their content
 OPEN_FILES = 512
-SAMPLED_WINDOWS = 512
+MOTION_SAMPLES = 512
 FINGERPRINTED_EPISODES = 128
 FEWEST_TO_SET_ASIDE = 4  # training episodes
 GROUNDING = ("subtask", "boxes", "trace")  # columns that an episode may lack
@@ -107,7 +107,7 @@ def read_episode(folder: Path, episode: int) -> pa.Table:
     return table
 
 
-def frames_of(table: pa.Table) -> Int[np.ndarray, " windows"]:
+def frames_of(table: pa.Table) -> Int[np.ndarray, " samples"]:
     """Returns the frame at which each of an episode's samples starts."""
     return table["frame"].to_numpy() if "frame" in table.column_names else np.arange(len(table))
 
@@ -214,7 +214,7 @@ class Dataset:
     @functools.cached_property
     def motion_sample(self) -> MotionSample:
         """The states and chunks of evenly spaced training samples."""
-        samples = [self.train[position] for position in self.train.evenly_spaced(SAMPLED_WINDOWS)]
+        samples = [self.train[position] for position in self.train.evenly_spaced(MOTION_SAMPLES)]
         return MotionSample(np.stack([each.state for each in samples]), np.stack([each.actions for each in samples]))
 
     @property

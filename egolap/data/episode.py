@@ -51,7 +51,7 @@ class Episode:
     rationales: Sequence[str] = ()  # none, or one for each frame; blank where a frame has none
     subtasks: Sequence[str] = ()  # likewise
     boxes: Sequence[str] = ()  # likewise, of the base camera's image, from `grounding.write_boxes`
-    lens: Lens | None = None  # with it, windows get traces
+    lens: Lens | None = None  # with it, samples get traces
     head: Poses | None = None  # of a head camera, in the same fixed frame, with the same columns
     tracked: Bool[np.ndarray, "T A"] | None = None  # false where a hand is missing, and its pose means nothing
     times_s: Float[np.ndarray, " T"] | None = None  # of each frame, if they are not 1 / fps apart

@@ -23,7 +23,7 @@ def project(lens: Lens, points: Float[np.ndarray, "T *shape 3"]) -> Float[np.nda
 
 
 def traces(episode: Episode, lens: Lens, starts: slice = windows.ALL) -> list[str]:
-    """Writes each window's trace as text. Past the episode's end, its last position repeats."""
+    """Writes each sample's trace as text. Past the episode's end, its last position repeats."""
     near = windows.frames_within_reach(episode, starts)
     known, positions = episode.ticks[near], episode.positions_m[near]
     if episode.tracked is not None:

@@ -148,7 +148,7 @@ def _blocks(
 ) -> Iterator[pa.Table]:
     """Yields the episode's samples, a block at a time. Those left out are added to `counts`, by their reason."""
     unusable = {
-        # A window that runs past the end is padded with stillness, which is no measured target.
+        # A chunk that runs past the end is padded with stillness, which is no measured target.
         "frames_in_a_heldout_last_second": heldout & (episode.ticks + episode.fps > episode.ticks[-1]),
         "frames_with_hands_missing": windows.untracked(episode),
         "frames_before_a_pause": windows.interrupted(episode),

@@ -92,15 +92,15 @@ class _Builder:
         label = f" {grammar.ARM_LABELS[0]}" if arms == 2 else ""
         return self._state(frozenset(self._words(label, 0, arm_follows=arms == 2, opens=True)))
 
-    def rationale(self, room: int, then: int) -> int:
-        """Returns the state before free text, which ends with the action marker within `room` tokens.
+    def rationale(self, max_tokens: int, then: int) -> int:
+        """Returns the state before free text, which ends with the action marker within `max_tokens` tokens.
 
         Its states count how many of the marker's tokens have just been said.
         """
         marker = self._encode(f" {self._conventions.action_marker}")
         first = len(self._edges)
         states = [*range(first, first + len(marker)), then]
-        deadline = min(max(room, len(marker)), self._deadlines[then])  # of the marker's last token
+        deadline = min(max(max_tokens, len(marker)), self._deadlines[then])  # of the marker's last token
         for said, token in enumerate(marker):
             edges = {EOS: DEAD, marker[0]: states[1], token: states[said + 1]}
             self._add(edges, deadline - len(marker) + said, otherwise=first)

@@ -26,7 +26,7 @@ from egolap.sim import tasks
 
 # Demonstrations have the layouts below these. Choosing on the layouts that are reported would flatter the choice.
 FIRST_SEEDS = {"eval": 1_000_000, "selection": 2_000_000}
-UNIT_EPISODES = 100
+EPISODES_PER_REQUEST = 100
 log = logging.getLogger(__name__)
 
 
@@ -41,11 +41,11 @@ def evaluate(
     if home and "tasks" not in config.model_fields_set:
         config = config.model_copy(update={"tasks": home.info().settings.sim.tasks})
     results = measure_all(list(filter(None, (run, against))), config, address)
-    *by_task, whole = success.summarise(*(each.episodes for each in results))
-    whole.pop("task")
+    *by_task, overall = success.summarise(*(each.episodes for each in results))
+    overall.pop("task")
     return (
         {"tasks": by_task}
-        | whole
+        | overall
         | {"control": config.control, "step": results[0].step, "videos": str(results[0].folder)}
     )
 
@@ -79,22 +79,24 @@ def measure(
         return sim_results.read(folder)
     folder.mkdir(parents=True, exist_ok=True)
     seeds = range(FIRST_SEEDS[purpose], FIRST_SEEDS[purpose] + config.episodes)
-    units = [
+    requests = [
         EpisodeRequest(
-            task=name, seeds=list(seeds[first : first + UNIT_EPISODES]), record_video=first == 0 and purpose == "eval"
+            task=name,
+            seeds=list(seeds[first : first + EPISODES_PER_REQUEST]),
+            record_video=first == 0 and purpose == "eval",
         )
         for name in names
-        for first in range(0, len(seeds), UNIT_EPISODES)
+        for first in range(0, len(seeds), EPISODES_PER_REQUEST)
     ]
     spec = FleetSpec(
         name="worker",
         role=Role(EpisodeRunner, (str(checkpoint.folder), SimConfig.model_validate(sim_results.settings_of(config)))),
-        size=min(len(units), config.workers) if backend.remote and config.workers else 1,
+        size=min(len(requests), config.workers) if backend.remote and config.workers else 1,
         deadline_seconds=settings.step_seconds,
     )
     backend.logs = home / LOGS
     with Fleet(backend, settings, spec) as fleet:
-        done = tqdm(fleet.map(EpisodeRunner.run, units), "tasks", len(units), disable=None, leave=False)
-        outcomes = [vars(each) for unit in done for each in unit]
+        done = tqdm(fleet.map(EpisodeRunner.run, requests), "tasks", len(requests), disable=None, leave=False)
+        outcomes = [vars(each) for reply in done for each in reply]
     outcomes.sort(key=lambda each: (names.index(each["task"]), each["seed"]))
     return sim_results.write(folder, checkpoint.step, purpose, config, outcomes)

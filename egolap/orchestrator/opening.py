@@ -33,7 +33,7 @@ class Requirements(abc.ABC, Generic[Config]):
     def metadata(
         self, config: Config, data: Mixture, source: Checkpoint | None, earlier: RunFolder | None, trained_on: bool
     ) -> ModelMetadata:
-        """Check that the job can go on from `source`, and give the card of the checkpoints that it will save.
+        """Check that the job can go on from `source`, and give the metadata of the checkpoints it will save.
 
         `earlier` is the run that is resumed or forked. `trained_on` says that it was training on this very data.
         """
@@ -89,7 +89,7 @@ def open_run(
         plan = _plan_fork(config, init, fork) if fork else _plan_start(config, needs, run, init)
         _check_outside(run, plan)
         tracking.check_available(plan.config.wandb)
-        metadata = _first_card(plan, needs, plan.data) if plan.data else None
+        metadata = _initial_metadata(plan, needs, plan.data) if plan.data else None
     run.path.mkdir(parents=True, exist_ok=True)
     with lock.hold(run.path) as check_lock:
         if plan and not run.exists():  # another job may have begun it since
@@ -166,7 +166,7 @@ def _check_outside(run: RunFolder, plan: _Plan) -> None:
             raise UserError(f"{place} lies inside {run.path}, which is not a run yet; choose another --out")
 
 
-def _first_card(plan: _Plan[Config], needs: Requirements[Config], data: Mixture) -> ModelMetadata:
+def _initial_metadata(plan: _Plan[Config], needs: Requirements[Config], data: Mixture) -> ModelMetadata:
     data.verify()
     same_data = plan.parent is not None and plan.parent.info().data_digest == data.digest
     return needs.metadata(plan.config, data, plan.fork_point or plan.start, plan.parent, same_data)
@@ -183,7 +183,7 @@ def _begin(
     run.begin()
     config = plan.config.model_copy(update={"data": str(plan.data.location) if plan.data else ""})
     data = plan.data or Mixture(simulated(run.simulated_data, config.simulated_episodes, config.simulated_tasks))
-    metadata = metadata or _first_card(plan, needs, data)
+    metadata = metadata or _initial_metadata(plan, needs, data)
     if not plan.parent:
         config = _judged_on_own_tasks(config, data)
     record: dict[str, Any] = {"data_order": DataOrder.for_seed(config.seed)}

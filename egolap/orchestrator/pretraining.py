@@ -54,7 +54,7 @@ class PretrainRequirements(Requirements[PretrainConfig]):
     ) -> ModelMetadata:
         if config.target.grounded:
             initial.check_grounded(data)
-        codes = _codec(config, earlier).size if config.target.codec else 0
+        codes = _action_tokenizer(config, earlier).size if config.target.codec else 0
         if source is None:
             return initial.from_scratch(config, data, codes)
         if trained_on:
@@ -67,10 +67,10 @@ class PretrainRequirements(Requirements[PretrainConfig]):
 
     def keep_inputs(self, config: PretrainConfig, run: RunFolder, parent: RunFolder | None) -> None:
         if config.target.codec:
-            codecs.save(_codec(config, parent).files, run.codec)
+            codecs.save(_action_tokenizer(config, parent).files, run.codec)
 
 
-def _codec(config: PretrainConfig, earlier: RunFolder | None) -> codecs.ActionTokenizer:
+def _action_tokenizer(config: PretrainConfig, earlier: RunFolder | None) -> codecs.ActionTokenizer:
     return codecs.open_codec(earlier.codec if earlier else config.target.codec, [config.target.actions])
 
 

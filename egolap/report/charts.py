@@ -100,13 +100,13 @@ def reward_histogram(spans: Sequence[Span]) -> Chart:
     """Chart the costs of the step that a slider chooses, beside the first step's."""
     names = [*(f"<{edge:g}" for edge in rollouts.COST_EDGES[1:-1]), "more", "invalid"]
     counts = np.concatenate([span.histograms for span in spans])
-    shares = (counts / counts.sum(1, keepdims=True)).round(4)
-    start = {"name": "first step", "x": names, "y": shares[0].tolist(), "type": "bar", "marker": {"color": FAINT}}
+    fractions = (counts / counts.sum(1, keepdims=True)).round(4)
+    start = {"name": "first step", "x": names, "y": fractions[0].tolist(), "type": "bar", "marker": {"color": FAINT}}
     colours = [COLOURS[0]] * (len(names) - 1) + [INVALID]
-    chosen = start | {"name": "chosen step", "y": shares[-1].tolist(), "marker": {"color": colours}}
-    layout = axes("cost", tickformat=".0%", range=[0, 1.05 * shares.max()])
+    chosen = start | {"name": "chosen step", "y": fractions[-1].tolist(), "marker": {"color": colours}}
+    layout = axes("cost", tickformat=".0%", range=[0, 1.05 * fractions.max()])
     note = "Share of one step's completions."
-    return Chart("Cost distribution", note, [start, chosen], layout, wide=True, by_step=shares.tolist())
+    return Chart("Cost distribution", note, [start, chosen], layout, wide=True, by_step=fractions.tolist())
 
 
 def cost_by_arm(spans: Sequence[Span]) -> Chart:

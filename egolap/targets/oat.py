@@ -1,4 +1,4 @@
-"""OAT as a codec: training it, and using it frozen."""
+"""OAT as an action tokenizer: training it, and using it frozen."""
 
 import functools
 import logging
@@ -52,13 +52,13 @@ class Oat:
 
     def decode(self, codes: Sequence[Sequence[int]], columns: int) -> Float[np.ndarray, "B steps action"]:
         """Each row may be only the beginning of a chunk's tokens."""
-        whole = np.array([[*row, *[0] * (self._tokens - len(row))] for row in codes])
-        digits = np.stack(np.unravel_index(whole, self._levels), axis=-1).astype(np.float32)
+        padded = np.array([[*row, *[0] * (self._tokens - len(row))] for row in codes])
+        digits = np.stack(np.unravel_index(padded, self._levels), axis=-1).astype(np.float32)
         return np.asarray(self._decode(self._placed, digits, np.array(list(map(len, codes)))))[..., :columns]
 
     @functools.cached_property
     def _placed(self) -> dict[str, jax.Array]:
-        """Not before it is used: a driver that only checks the codec must leave the devices alone."""
+        """Not before it is used: a driver that only checks the tokenizer must leave the devices alone."""
         return jax.device_put(self._weights, jax.local_devices(backend="cpu")[0])
 
 

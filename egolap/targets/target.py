@@ -24,12 +24,13 @@ def make_target(config: TargetConfig, processor: Processor, codec: files.PathLik
         return TextTarget(before, lambda samples: [processor.target(sample).action for sample in samples])
     if config.actions == "none":
         return TextTarget(before, lambda samples: [list[int]() for _ in samples])
-    chunk_codec = codecs.open_codec(codec, [config.actions])
-    ids = processor.tokenizer.code_ids(chunk_codec.size)
+    action_tokenizer = codecs.open_codec(codec, [config.actions])
+    ids = processor.tokenizer.code_ids(action_tokenizer.size)
 
     def actions(samples: Sequence[Sample]) -> list[list[int]]:
         return [
-            [ids[code] for code in row] for row in chunk_codec.encode(list(map(processor.normalised_chunk, samples)))
+            [ids[code] for code in row]
+            for row in action_tokenizer.encode(list(map(processor.normalised_chunk, samples)))
         ]
 
     return TextTarget(before, actions)
