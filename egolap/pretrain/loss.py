@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from egolap.config.model import ModelConfig
 from egolap.config.supervised import SupervisedConfig
+from egolap.data.observation import ObservationBatch
 from egolap.model import expert, head, trunk, vision
 from egolap.model.layers import Weights
 from egolap.pretrain.augment import augment
@@ -32,7 +33,8 @@ def example_losses(
     pixels = jnp.asarray(batch.observations.pixels, float)
     pixels = jax.vmap(functools.partial(augment, config.augmentation))(batch.augmentation_keys, pixels)
     pixels *= ~batch.blank[..., None, None, None]
-    inputs = vision.observe(model.vision, weights, *batch.observations._replace(pixels=pixels), remat=remat)
+    augmented: ObservationBatch = batch.observations._replace(pixels=pixels)
+    inputs = vision.observe(model.vision, weights, *augmented, remat=remat)
     prefix = trunk.encode_prefix(model.trunk, weights, inputs, remat)
 
     text = text_loss(weights, prefix, batch, remat) if config.text_weight else jnp.zeros(len(pixels))
