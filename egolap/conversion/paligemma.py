@@ -169,7 +169,7 @@ class Reader:
                         f"{self._folder}: {section}.{key} is {given[key]!r}; egolap has only {allowed[0]!r}"
                     )
             fields = type(getattr(ModelConfig(), part)).model_fields
-            sizes[part] = {key: given[SIZES[key]] for key in fields if SIZES[key] in given}
+            sizes[part] = {ours: given[theirs] for ours, theirs in SIZES.items() if ours in fields and theirs in given}
         return ModelConfig.parse(sizes, str(self._folder / "config.json"))
 
     def _index_shard(self, file: Path) -> None:
@@ -229,7 +229,7 @@ def _config_files(model: ModelConfig, spare_rows: int, dtype: str) -> dict[str, 
     width = model.trunk.width
     rows = model.trunk.vocabulary + spare_rows
     side = model.vision.image_size
-    vision = {SIZES[key]: value for key, value in model.vision.model_dump().items()}
+    vision = {SIZES[key]: value for key, value in model.vision.model_dump(include=set(SIZES)).items()}
     return {
         "config.json": {
             "model_type": "paligemma",
