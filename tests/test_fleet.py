@@ -81,7 +81,7 @@ def test_every_role_dies_and_nothing_is_lost(job, unbroken, tmp_path):
     assert outcome(run) == expected
 
 
-@pytest.mark.parametrize("actors", [1, pytest.param(2, marks=long)])
+@pytest.mark.parametrize("actors", [pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=long)])
 def test_a_frozen_actor_costs_at_most_one_deadline(job, unbroken, tmp_path, actors):
     expected, run = outcome(unbroken()), tmp_path / "run"
     driver = launch(*job, f"fleet.actors={actors}", f"fleet.deadline_seconds={20 if actors == 1 else 9999}")
@@ -181,7 +181,7 @@ def kill_at_random(command, run, steps, kills, roles, seed):
     finish(driver or launch(*command))
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=long)])
+@pytest.mark.parametrize("kills", [pytest.param(2, marks=pytest.mark.slow), pytest.param(20, marks=long)])
 def test_pretraining_survives_sigkill(sft, tmp_path, kills):
     command = [
         "pretrain",

@@ -144,7 +144,10 @@ def oracle_mask(tokenizer, sampling, arms, completion, vocabulary):
 
 @pytest.mark.parametrize(
     ("settings", "block_rows"),
-    [({"max_tokens": 9}, head.BLOCK_ROWS), ({"mode": "reasoning", "max_tokens": 7, "reasoning_tokens": 3}, 300)],
+    [
+        pytest.param({"max_tokens": 9}, head.BLOCK_ROWS, marks=pytest.mark.slow),
+        ({"mode": "reasoning", "max_tokens": 7, "reasoning_tokens": 3}, 300),
+    ],
 )
 def test_log_probs_and_gradients_equal_the_oracles(settings, block_rows, monkeypatch):
     monkeypatch.setattr(head, "BLOCK_ROWS", block_rows)

@@ -79,7 +79,7 @@ def our_grpo(trained, frozen, microbatches, chunk_tokens, on_policy, **settings)
     [
         ([[0, 1, 2]], 384, True, {}),
         ([[0, 1, 2]], 1, False, {}),
-        ([[0, 1, 2]], 200, False, {"learner": {"attention": "fused"}}),
+        pytest.param([[0, 1, 2]], 200, False, {"learner": {"attention": "fused"}}, marks=pytest.mark.slow),
         ([[0, 1], [2, -1]], 12, True, {"learner": {"remat": True}, "loss": {"mismatch_cap": 1.1}}),
     ],
 )

@@ -41,6 +41,8 @@ class Selection:
                 manifest.retire_best(self._run.folder.path)
             return
         if self.start and not self._incumbent():
+            if self._by_success:
+                _log_success(0, self._episodes(self.start))  # a broken environment then shows before any training
             self._keep(self.start, None)
         if step and self._config.due(step, self._every):
             self.offer(step)
@@ -63,7 +65,7 @@ class Selection:
             return
         if self._by_success:
             episodes = self._episodes(candidate)
-            log.info("step %d: %.1f%% of simulated episodes succeed", step, 100 * success.rate(episodes))
+            _log_success(step, episodes)
             better = not incumbent or success.displaces(episodes, self._episodes(incumbent), incumbent.step == 0)
         else:
             errors = self._errors(candidate)
@@ -110,6 +112,10 @@ class Validator:
 
     def measure(self, checkpoint: str, observations: int) -> Measures:
         return heldout.measure(Checkpoint.open(checkpoint), self._data, self._data.validation, observations)
+
+
+def _log_success(step: int, episodes: success.Episodes) -> None:
+    log.info("step %d: %.1f%% of simulated episodes succeed", step, 100 * success.rate(episodes))
 
 
 def _has_less_error(ours: Measures, incumbent: Measures, is_start: bool) -> bool:

@@ -47,8 +47,9 @@ def report(location: files.PathLike, out: files.PathLike | None = None) -> dict[
         sections |= _pretraining_sections(from_start)
         found += findings.of_pretraining(rows, validations)
     else:
-        sections["The algorithm's metrics"] = _every_metric(from_start)
         found += findings.of_updates(rows)
+    if info.command not in COMMAND_NAMES:
+        sections["The algorithm's metrics"] = _every_metric(from_start)
 
     before_and_after, evaluations = simulation.evaluations(simulated, policy.step if policy else None)
     page.write_page(
