@@ -8,7 +8,7 @@ from typing import Any
 
 from egolap import plan
 from egolap.algorithms.grpo import Grpo
-from egolap.bench import parity, policy, timing, workloads
+from egolap.bench import parity, timing, workloads
 from egolap.config.jobs import GrpoConfig
 from egolap.data.mixture import Mixture
 from egolap.orchestrator.opening import open_run
@@ -36,6 +36,8 @@ def measure(name: str, updates: int, overrides: Iterable[str] = ()) -> dict[str,
         workloads.make_checkpoint(workload, data, scratch / "start")
         more = parity.measure(config, data, scratch / "start") if config.precision == "bfloat16" else {}
         if name == "bench-paper":
+            from egolap.bench import policy  # Flax would count towards every update's memory
+
             more |= policy.latency(scratch / "start", config.precision, 20)
         return time_updates(config, data, scratch / "start", scratch / "run") | more
 

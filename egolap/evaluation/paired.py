@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-import scipy.stats
+import scipy.special
 from jaxtyping import Float, Int
 
 RESAMPLES = 4000
@@ -62,5 +62,6 @@ def _weights(rng: np.random.Generator, count: int) -> Float[np.ndarray, "resampl
     if count == 1:
         return drawn
     tail = (1 + LEVEL) / 2
-    factor = (count / (count - 1)) ** 0.5 * scipy.stats.t.ppf(tail, count - 1) / scipy.stats.norm.ppf(tail)
+    student, normal = scipy.special.stdtrit(count - 1, tail), scipy.special.ndtri(tail)  # their quantiles
+    factor = (count / (count - 1)) ** 0.5 * student / normal
     return 1 / count + factor * (drawn - 1 / count)
