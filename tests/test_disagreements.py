@@ -181,6 +181,16 @@ def test_a_draft_tells_the_form_by_values_and_not_by_labels(form, write, yaw_deg
     assert guess.table["arms"][0]["rotation"]["form"] == form
 
 
+def test_a_position_with_one_angle_is_not_drafted_as_a_pose():
+    state = np.linspace(0, 1, 240).reshape(60, 4)
+    labels = {"state": ["end/position"] * 3 + ["end/orientation"]}
+    recording = Recording(
+        frames=60, fps=20, columns={"state": lambda: state}, cameras={}, instructions=[], names=labels
+    )
+    guess = draft.draft(recording, draft.read_columns([recording] * 2), [])
+    assert "rotation" not in str(guess.table)
+
+
 @pytest.mark.parametrize(
     ("form", "evidence"), [("euler", "its values are those of rotvec"), ("xyzw", "it is labelled wxyz")]
 )

@@ -138,7 +138,7 @@ def _pose_starts(column: Column) -> list[tuple[int, int]]:
     # Three values labelled as a position and four as an orientation, wherever they lie.
     positions = [i for i, label in enumerate(labels) if "end/position" in label]
     orientations = [i for i, label in enumerate(labels) if "end/orientation" in label]
-    starts = list(zip(positions[::3], orientations[::4], strict=False))
+    starts = list(zip(positions[:-2:3], orientations[:-2:4], strict=False))  # fewer than three values are neither
     if starts:
         return starts
 
