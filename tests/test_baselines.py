@@ -73,7 +73,8 @@ def test_a_tokenizer_in_the_released_layout_loads_and_its_code_does_not_run(tmp_
 @pytest.mark.slow
 def test_oats_first_tokens_carry_the_most_and_its_training_resumes_to_the_same_bits(tmp_path, monkeypatch):
     monkeypatch.setattr(oat, "SAVE_EVERY", 250)
-    config = loading.load(OatConfig, "smoke", ["steps=400", "width=32", "batch_size=32", "dropout=0.02"])
+    optimizer = ["optimizer.learning_rate=5e-3", "optimizer.decay_steps=400", "optimizer.muon=true"]  # as the presets'
+    config = loading.load(OatConfig, "smoke", ["steps=400", "width=32", "batch_size=32", "dropout=0.02", *optimizer])
     whole = oat.train(config, smooth(2000, 14), tmp_path / "state")
     assert oat.train(config, smooth(2000, 14), tmp_path / "state") == whole  # from step 250
     codec, chunks = oat.Oat(whole), smooth(200, 14, 1)
@@ -190,4 +191,5 @@ def test_the_grid_trains_compares_and_resumes(tmp_path):
     alone = here("retrieve", tmp_path / "seed-0/oat", "--data", tmp_path / "data/all.toml", "--observations", 16)
     assert alone["robot_to_human"]["mrr"] == pytest.approx(result["arms"][1]["robot_to_human_mrr"]["mean"])
     before = snapshot(tmp_path)
-    assert here(*job) == result and snapshot(tmp_path) == before
+    assert here(*job) == result
+    assert snapshot(tmp_path) == before
