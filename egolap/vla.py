@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,6 @@ from egolap.model.trunk import Prefix
 
 PRECISIONS = ("float32", "bfloat16")
 Actions = Float[Array | np.ndarray, "B steps size"]
-Result = TypeVar("Result")
 _ATTRIBUTES = {"in": "action_in", "out": "action_out"}  # of the expert's two projections, since `in` is a keyword
 
 
@@ -106,7 +105,7 @@ class VLA(nnx.Module):
             weights[name] = getattr(self, part).find(rest)
         return weights
 
-    def jit(self, function: Callable[..., Result], **options: Any) -> Callable[..., Result]:
+    def jit[Result](self, function: Callable[..., Result], **options: Any) -> Callable[..., Result]:
         """Compiles `function(vla, ...)` with the weights as they are now, as in `vla.jit(VLA.encode)(batch)`.
 
         `nnx.jit` walks the module at every call, which takes as long as a small model does. This walks it once.

@@ -7,7 +7,7 @@ import sys
 import typing
 from collections.abc import Hashable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import msgpack
@@ -15,20 +15,18 @@ import numpy as np
 import pydantic
 import xxhash
 
-T = TypeVar("T")
-
 
 def pack(record: Any) -> bytes:
     """Serialise plain values, arrays, dataclasses and pydantic models."""
     return msgpack.packb(record, default=_plain)
 
 
-def unpack(kind: type[T], message: bytes) -> T:
+def unpack[T](kind: type[T], message: bytes) -> T:
     """The inverse of `pack`, for a record of the type `kind`."""
     return build(kind, decode(message))
 
 
-def build(kind: type[T], value: Any) -> T:
+def build[T](kind: type[T], value: Any) -> T:
     """Make decoded values into a record of the type `kind`. One that is so already stays as it is."""
     return _adapter(cast(Hashable, kind)).validate_python([value])[0]
 

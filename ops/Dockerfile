@@ -2,7 +2,7 @@
 #   docker build -f ops/Dockerfile -t egolap:cpu .
 #   docker build -f ops/Dockerfile -t egolap:tpu --build-arg JAX="jax[tpu]" .
 #   docker build -f ops/Dockerfile -t egolap:gpu --build-arg JAX="jax[cuda12]" .
-FROM python:3.12-slim
+FROM python:3.14-slim
 ARG JAX=jax
 
 # KubeRay's probes call wget, and Ray's cluster launcher calls rsync.

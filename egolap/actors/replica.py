@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,6 @@ from egolap.training import sync
 from egolap.training.mesh import Mesh
 
 NEVER = -1  # as a stop token
-Rows = TypeVar("Rows", bound=tuple)  # a named tuple of arrays with a row for each observation
 
 
 class Replica:
@@ -115,7 +114,7 @@ def arm_counts(observations: Sequence[Observation]) -> list[int]:
     return [len(observation.state) // ARM_STATE for observation in observations]
 
 
-def split_rows(rows: Rows, size: int) -> list[Rows]:
+def split_rows[Rows: tuple](rows: Rows, size: int) -> list[Rows]:
     """Split a batch into consecutive batches of `size`."""
     starts = range(0, len(rows[0]), size)
     return [jax.tree.map(operator.itemgetter(slice(first, first + size)), rows) for first in starts]

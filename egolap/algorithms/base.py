@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 from egolap.checkpoints.manifest import Checkpoint, ModelMetadata
 from egolap.cluster.workers import Backend, Role
@@ -13,13 +13,12 @@ from egolap.evaluation.served import Measures
 from egolap.learner.objective import Objective
 from egolap.runs.folder import Row, RunFolder
 
-Config = TypeVar("Config", bound=RlConfig)
 # Has the actors call one of their methods on each request, with the latest weights, and gives the results.
 AskActors = Callable[[Callable[..., Any], Sequence[Any]], list[Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunContext(Generic[Config]):
+class RunContext[Config: RlConfig]:
     """What an algorithm is given of its run."""
 
     config: Config
@@ -39,7 +38,7 @@ class Experience:
     """Writes whatever is kept of the step, and returns its metrics. It runs while the learner works."""
 
 
-class Algorithm(abc.ABC, Generic[Config]):
+class Algorithm[Config: RlConfig](abc.ABC):
     """The driver's side of an algorithm. It names an actor and an objective, which run in processes of their own.
 
     Step n goes: `requests(n)` → the actor's `rollout` → `experience` → the objective's `gradients`. The run is exact,

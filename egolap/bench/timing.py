@@ -8,17 +8,15 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 
 from egolap.config import loading
 from egolap.config.base import Settings
 
-Options = TypeVar("Options", bound=Settings)
 
-
-def options(schema: type[Options], overrides: Iterable[str], **defaults: Any) -> Options:
+def options[Options: Settings](schema: type[Options], overrides: Iterable[str], **defaults: Any) -> Options:
     """Parses a benchmark's `key=value` overrides, on top of `defaults`."""
     return schema.parse(loading.override(defaults, overrides), "bench")
 

@@ -8,7 +8,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Self
 
 import pydantic
 import xxhash
@@ -30,7 +30,6 @@ MANIFEST, TOKENIZER, WEIGHTS, STATE = "checkpoint.json", "tokenizer.json", "weig
 BEST = "best"  # within a run, a folder like a run's, which keeps one checkpoint
 LAST_SAVED = "last-saved-step"  # within a run; it outlasts the checkpoints, so that their absence is noticed
 ATTEMPTS = 5  # to read the newest checkpoint of a run that keeps replacing it
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -203,7 +202,7 @@ def check_not_pruned(folder: epath.Path) -> None:
         raise PrunedError(folder)
 
 
-def despite_pruning(read: Callable[[], T]) -> T:
+def despite_pruning[T](read: Callable[[], T]) -> T:
     """Calls `read`, and tries again if a running job removes the checkpoint under it."""
     for _ in range(ATTEMPTS - 1):
         with contextlib.suppress(PrunedError):

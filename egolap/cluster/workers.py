@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from concurrent.futures import Future
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple
 
 import platformdirs
 from etils import epath
@@ -18,8 +18,6 @@ from egolap import files, shutdown
 from egolap.config.hardware import RoleConfig
 from egolap.errors import JobError, UserError
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 LEAVE_SECONDS = 5
 LOGS = "logs"  # within a run folder
 # JAX's and torch's, by name, since a worker may import neither.
@@ -64,7 +62,7 @@ class Worker(abc.ABC):
     def kill(self) -> None:
         """Stop the worker."""
 
-    def call(
+    def call[**Arguments, Result](
         self,
         seconds: float,
         method: Callable[Concatenate[Any, Arguments], Result],

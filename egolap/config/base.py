@@ -18,7 +18,13 @@ Decay = Annotated[float, pydantic.Field(ge=0, lt=1)]
 class Settings(pydantic.BaseModel):
     """An immutable schema that refuses unknown keys."""
 
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = pydantic.ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        validate_default=True,  # so that a default is stored as it is read back: 0.0, and not 0
+    )
 
     @classmethod
     def parse(cls, values: Any, source: str) -> Self:

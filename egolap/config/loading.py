@@ -4,7 +4,7 @@ import functools
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from egolap.config.base import Command
 from egolap.config.codecs import FastConfig, OatConfig
@@ -21,10 +21,9 @@ COMMANDS = [schema.COMMAND for schema in (PretrainConfig, GrpoConfig, FastConfig
 STUDY_ARMS = ["paper", "control"]  # tables that only `study` reads
 
 Table = dict[str, Any]
-Job = TypeVar("Job", bound=Command)
 
 
-def load(schema: type[Job], source: PathLike, overrides: Iterable[str] = ()) -> Job:
+def load[Job: Command](schema: type[Job], source: PathLike, overrides: Iterable[str] = ()) -> Job:
     """Builds a config from the defaults, then the preset or file `source`, then the overrides."""
     tables = {file: _with_command(table, file, schema) for table, file in _lineage(source, PRESETS)}
     overrides = list(overrides)

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
 
 GROWTH = 1.25
-T = TypeVar("T")
 
 
 class Padded(NamedTuple):
@@ -35,11 +34,11 @@ def padded_indices(count: int, size: int) -> Int[np.ndarray, " size"]:
     return np.minimum(np.arange(size), count - 1)
 
 
-def repeat_last(items: Sequence[T], size: int) -> list[T]:
+def repeat_last[T](items: Sequence[T], size: int) -> list[T]:
     """`items` as a batch of `size`, filled by repeating the last."""
     return [items[index] for index in padded_indices(len(items), size)]
 
 
-def batches(items: Sequence[T], size: int) -> list[Sequence[T]]:
+def batches[T](items: Sequence[T], size: int) -> list[Sequence[T]]:
     """`items` in consecutive parts of `size`. The last may be shorter."""
     return [items[first : first + size] for first in range(0, len(items), size)]

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from egolap.language.prompt import Frame
 EPISODES = 24
 TURN_FRAMES = 10_000
 PAST_LIMITS = 0.35  # radians
-T = TypeVar("T")
 SIDES = {1: ["the"], 2: ["the left", "the right"]}
 
 
@@ -86,7 +85,7 @@ def survey(source: Source, spec: Spec, description: Path | None) -> Survey:
     return Survey(resolved, chosen, missing, problems, doubts, notes)
 
 
-def sample(source: Source, count: int, read: Callable[[int], T]) -> dict[int, T]:
+def sample[T](source: Source, count: int, read: Callable[[int], T]) -> dict[int, T]:
     """Applies `read` to at most `count` episodes, evenly spaced among those whose poses are there.
 
     An episode that cannot be read is left out, and it is an error only if none can be.

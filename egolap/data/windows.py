@@ -56,9 +56,10 @@ def chunks(episode: Episode, frame: Frame, starts: slice = ALL) -> Float[np.ndar
 
         positions, rotations = episode.positions_m[starts, arm], episode.rotations[starts, arm]
         offsets = frames.displacement(positions[:, None], rotations[:, None], later_positions, later_rotations)
-        head_axes = episode.head.rotations[starts] if episode.head else None
-        axes = {"base": np.eye(3), "tool": rotations, "head": head_axes}[frame]
-        rows = np.dstack([offsets[..., :3] @ axes, offsets[..., 3:], later_grippers])
+        axes: dict[str, np.ndarray] = {"base": np.eye(3), "tool": rotations}
+        if episode.head:
+            axes["head"] = episode.head.rotations[starts]
+        rows = np.dstack([offsets[..., :3] @ axes[frame], offsets[..., 3:], later_grippers])
         if episode.tracked is not None:
             rows = np.where(episode.tracked[starts, arm, None, None], rows, RESTING_ACTION)
         columns.append(rows)

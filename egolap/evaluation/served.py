@@ -35,7 +35,8 @@ def measure(
 
 def pose_errors(served: Motion, recorded: Motion) -> dict[str, float]:
     """The mean distance and angle between the tools' poses, over the executed steps and over the whole chunk."""
-    centimetres = 100 * np.linalg.norm(served[..., :3] - recorded[..., :3], axis=-1)
+    offsets = served[..., :3] - recorded[..., :3]
+    centimetres = 100 * np.linalg.norm(offsets, axis=-1)
     ours, theirs = (Rotation.from_euler("xyz", motion[..., 3:6].reshape(-1, 3)) for motion in (served, recorded))
     degrees = np.degrees((theirs.inv() * ours).magnitude()).reshape(centimetres.shape)
     return {

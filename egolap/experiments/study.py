@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,7 +31,6 @@ ACTION_ONLY, REASONING = "action-only RL", "reasoning-sampled RL"
 NEVER_REASONED = "action-only RL, no reasoning in pre-training"
 DEFAULT, CONTROL = "default", "supervised, equal compute"
 MEASURED_SAMPLES = 256  # from which the lengths of prompts and targets are estimated
-Config = TypeVar("Config", bound=JobConfig)
 log = logging.getLogger(__name__)
 
 
@@ -119,7 +118,7 @@ def _rl_arms(rl: GrpoConfig, overrides: Sequence[str]) -> dict[str, RlArm]:
     return arms
 
 
-def _overridden(config: Config, overrides: Sequence[str], source: str) -> Config:
+def _overridden[Config: JobConfig](config: Config, overrides: Sequence[str], source: str) -> Config:
     values = loading.override(config.model_dump(exclude_unset=True), overrides)
     return config.parse(values, source).with_provenance(config.provenance)
 

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from egolap.checkpoints.manifest import ModelMetadata
 from egolap.learner.weights import LearnerWeights
@@ -10,10 +10,8 @@ from egolap.model.layers import Weights
 from egolap.training.mesh import Mesh
 from egolap.training.state import Metrics, ParameterGroup
 
-Batch = TypeVar("Batch")
 
-
-class Objective(abc.ABC, Generic[Batch]):
+class Objective[Batch](abc.ABC):
     """Each learner host builds one. Annotate `settings` and `batch`, since they arrive as the types named there."""
 
     @abc.abstractmethod

@@ -98,7 +98,7 @@ def pack(
             depths[b, chunk, row, slots] = np.arange(len(path))
             ends[b, chunk, row, slots] = slots[-1] + 1  # later paths through a node end later
             nodes[b, chunk, g, : lengths[b, g]] = row * width + slots[len(marker) - 1 :]
-            used[b] = max(used[b], chunk + 1)
+            used[b] = max(int(used[b]), chunk + 1)
     chunks = TokenBlock(inputs, depths, ends, nodes)
     grammar = None if automaton is None else _grammar_nodes(chunks, automaton.trace(tokens, lengths))
     return Tree(chunks, used, tokens, grammar)

@@ -4,7 +4,7 @@ import abc
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from egolap import files
 from egolap.checkpoints import manifest
@@ -19,10 +19,9 @@ from egolap.runs.info import DataOrder, Fork, RunInfo
 from egolap.sim import tasks
 
 NO_DATA = "no data was given; pass --data DIR, made by `egolap data prepare`"
-Config = TypeVar("Config", bound=JobConfig)
 
 
-class Requirements(abc.ABC, Generic[Config]):
+class Requirements[Config: JobConfig](abc.ABC):
     """What one training command asks of its inputs."""
 
     @abc.abstractmethod
@@ -47,7 +46,7 @@ class Requirements(abc.ABC, Generic[Config]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OpenRun(Generic[Config]):
+class OpenRun[Config: JobConfig]:
     """A run folder that this job has locked."""
 
     folder: RunFolder
@@ -59,7 +58,7 @@ class OpenRun(Generic[Config]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Plan(Generic[Config]):
+class _Plan[Config: JobConfig]:
     """How a new run begins."""
 
     config: Config
@@ -71,7 +70,7 @@ class _Plan(Generic[Config]):
 
 
 @contextlib.contextmanager
-def open_run(
+def open_run[Config: JobConfig](
     config: Config,
     needs: Requirements[Config],
     out: files.PathLike,
@@ -111,7 +110,7 @@ def simulated(folder: files.PathLike, episodes: int, *how: Any) -> files.PathLik
     return folder
 
 
-def _plan_start(
+def _plan_start[Config: JobConfig](
     config: Config, needs: Requirements[Config], run: RunFolder, init: files.PathLike | None
 ) -> _Plan[Config]:
     init = init or needs.default_start(config)
@@ -136,7 +135,7 @@ def _asks_for_other_demonstrations(config: JobConfig, origin: RunFolder) -> bool
     return other_tasks or any(settings.is_given(config, key) for key in ("simulated_episodes", "simulated_tasks"))
 
 
-def _plan_fork(given: Config, init: files.PathLike | None, fork: files.PathLike) -> _Plan[Config]:
+def _plan_fork[Config: JobConfig](given: Config, init: files.PathLike | None, fork: files.PathLike) -> _Plan[Config]:
     checkpoint = manifest.find(fork, state=True)
     parent = RunFolder(checkpoint.folder.parent.parent)
     config, changed = settings.for_fork(given, parent)
@@ -166,13 +165,15 @@ def _check_outside(run: RunFolder, plan: _Plan) -> None:
             raise UserError(f"{place} lies inside {run.path}, which is not a run yet; choose another --out")
 
 
-def _initial_metadata(plan: _Plan[Config], needs: Requirements[Config], data: Mixture) -> ModelMetadata:
+def _initial_metadata[Config: JobConfig](
+    plan: _Plan[Config], needs: Requirements[Config], data: Mixture
+) -> ModelMetadata:
     data.verify()
     same_data = plan.parent is not None and plan.parent.info().data_digest == data.digest
     return needs.metadata(plan.config, data, plan.fork_point or plan.start, plan.parent, same_data)
 
 
-def _begin(
+def _begin[Config: JobConfig](
     plan: _Plan[Config],
     needs: Requirements[Config],
     run: RunFolder,
@@ -212,7 +213,7 @@ def _begin(
     )
 
 
-def _judged_on_own_tasks(config: Config, data: Mixture) -> Config:
+def _judged_on_own_tasks[Config: JobConfig](config: Config, data: Mixture) -> Config:
     """Unless `sim.tasks` is given, make it what simulated data demonstrates. Success elsewhere would choose wrongly."""
     names = list(dict.fromkeys(name for dataset in data.sets.values() for name in dataset.simulated_tasks))
     if not names or "tasks" in config.sim.model_fields_set:
@@ -251,7 +252,7 @@ def _copy_parent(plan: _Plan, run: RunFolder) -> dict[str, Any]:
     }
 
 
-def _reopen(
+def _reopen[Config: JobConfig](
     given: Config,
     needs: Requirements[Config],
     run: RunFolder,

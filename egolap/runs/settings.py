@@ -1,7 +1,7 @@
 """The settings with which a run is resumed or forked: its own, changed only by what the user gives anew."""
 
 import logging
-from typing import Any, TypeVar
+from typing import Any
 
 from egolap.config import provenance
 from egolap.config.base import flatten
@@ -11,11 +11,10 @@ from egolap.runs.folder import RunFolder
 
 FIXED_IN_FORKS = ("model", "conventions", "lora", "target")
 DERIVED = ("data", "sim.tasks")  # a run works these out, unless they are given
-Config = TypeVar("Config", bound=JobConfig)
 log = logging.getLogger(__name__)
 
 
-def for_resume(config: Config, run: RunFolder) -> Config:
+def for_resume[Config: JobConfig](config: Config, run: RunFolder) -> Config:
     """Returns the run's settings with the user's changes. Raises if one of those would alter the result."""
     command = run.info().command
     if command != config.COMMAND:
@@ -30,7 +29,7 @@ def for_resume(config: Config, run: RunFolder) -> Config:
     return resumed
 
 
-def for_fork(config: Config, parent: RunFolder) -> tuple[Config, dict[str, Any]]:
+def for_fork[Config: JobConfig](config: Config, parent: RunFolder) -> tuple[Config, dict[str, Any]]:
     """Returns the parent's settings with the user's changes, and the old value of each that alters the result."""
     command = parent.info().command
     if command != config.COMMAND:
@@ -71,7 +70,7 @@ def within(key: str, names: tuple[str, ...]) -> bool:
     return any(f"{key}.".startswith(f"{name}.") for name in names)
 
 
-def _updated(config: Config, run: RunFolder) -> tuple[Config, Config]:
+def _updated[Config: JobConfig](config: Config, run: RunFolder) -> tuple[Config, Config]:
     info, schema = run.info(), type(config)
     remembered = schema.parse(info.config, str(run.path))
     given = provenance.given_keys(config, config.provenance, info.sources)

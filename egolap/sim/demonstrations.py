@@ -67,7 +67,8 @@ def demonstrate(env: Tabletop, index: int) -> tuple[Episode, bool]:
     while not (success or truncated):
         action, rationale = demonstrator.act(env)
         targets = action.reshape(2, ARM_STATE)
-        moving = np.abs(targets[:, :3] - env.arms[:, :3]) > STILL_M
+        steps = targets[:, :3] - env.arms[:, :3]
+        moving = abs(steps) > STILL_M
         targets[:, :3] += rng.normal(0, TREMOR_M, (2, 3)) * moving
         observation, _, success, truncated, _ = env.step(targets.ravel())
         snapshots.append(_snapshot(env, observation))
@@ -110,7 +111,8 @@ def _stray(env: Tabletop, rng: np.random.Generator) -> None:
     for _ in range(4):
         env.step(as_state(tools))
 
-    distances = np.linalg.norm(tools[:, None, :2] - env.things[:, :2], axis=-1)
+    offsets = tools[:, None, :2] - env.things[:, :2]
+    distances = np.linalg.norm(offsets, axis=-1)
     lowest = np.where(distances.min(1) > 0.09, 0.03, 0.07)  # near a thing, the fingers stay above it
     tools[:, 2] = rng.uniform(lowest, 0.2)
     tools[:, 4] = rng.random(2) > 0.1
@@ -124,7 +126,8 @@ def _stumble(env: Tabletop, rng: np.random.Generator) -> None:
     for _ in range(rng.integers(3, env.task.max_steps // 4)):
         action, _ = demonstrator.act(env)
         targets = action.reshape(2, ARM_STATE)
-        moving = np.abs(targets[:, :3] - env.arms[:, :3]).max(1, keepdims=True) > STILL_M
+        steps = targets[:, :3] - env.arms[:, :3]
+        moving = abs(steps).max(1, keepdims=True) > STILL_M
         drift = 0.7 * drift + rng.normal(0, DRIFT_M, (2, 3)) * [1, 1, 0.6]
         targets[:, :3] += drift * moving
         *_, info = env.step(targets.ravel())

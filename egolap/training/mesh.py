@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -19,7 +19,6 @@ AXES = ("data", "fsdp")
 SMALLEST_SHARDED = 4096  # elements; smaller tensors are replicated
 # On square attention, XLA's CPU kernels for a matmul with its neighbours are slower than the two apart.
 UNFUSED_MATMULS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
-Tree = TypeVar("Tree")
 
 
 def _after_compiling(event: str, duration_secs: float, **_: str | int) -> None:
@@ -111,7 +110,7 @@ class Mesh:
         slices = self.batch.addressable_devices_indices_map((size,)).values()
         return sorted(row for part in slices if part for row in range(size)[part[0]])
 
-    def shard_batch(self, rows: Tree) -> Tree:
+    def shard_batch[Tree](self, rows: Tree) -> Tree:
         """Make a batch on the devices from each host's `local_rows`. Hosts that padded less are padded further."""
         if jax.process_count() > 1:
             shapes = multihost_utils.process_allgather(jax.tree.map(lambda x: np.array(x.shape), rows))
