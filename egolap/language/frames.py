@@ -25,7 +25,8 @@ def displacement(
 def euler(rotation: Matrix) -> Float[np.ndarray, "... 3"]:
     """Finds roll, pitch and yaw with R = Rz(yaw) Ry(pitch) Rx(roll). At a pitch of ±90°, yaw is taken as zero."""
     cos_pitch = np.hypot(rotation[..., 0, 0], rotation[..., 1, 0])
-    yaw = np.where(cos_pitch > 1e-7, np.arctan2(rotation[..., 1, 0], rotation[..., 0, 0]), 0)
+    yaw = np.arctan2(rotation[..., 1, 0], rotation[..., 0, 0])
+    yaw = np.where(cos_pitch > 1e-7, yaw, 0)
     # Row 1 of Rz(yaw)ᵀR is (0, cos roll, −sin roll), at any pitch.
     row = np.cos(yaw)[..., None] * rotation[..., 1, 1:] - np.sin(yaw)[..., None] * rotation[..., 0, 1:]
     roll = np.arctan2(-row[..., 1], row[..., 0])
