@@ -201,7 +201,7 @@ def abstract_steps(grpo, pretraining, model, devices, prompt=64, text=64):
 
 
 def test_paper_size_steps_lower_for_64_tpus_and_are_planned_to_fit():
-    devices = mesh.Mesh(jax.sharding.AbstractMesh((1, 64), mesh.AXES))
+    devices = mesh.Mesh(jax.sharding.AbstractMesh((1, 64), mesh.AXES, mesh.AXIS_TYPES))
     grpo, pretraining = load(GrpoConfig, "paper", ["learner.hosts=16"]), load(PretrainConfig, "paper")
     for step, *arguments in abstract_steps(grpo, pretraining, ModelConfig(), devices):
         exported = jax.export.export(step, platforms=["tpu"])(*arguments)

@@ -16,6 +16,7 @@ from egolap.model import fused
 from egolap.training.setup import LearnerSetup
 
 AXES = ("data", "fsdp")
+AXIS_TYPES = (jax.sharding.AxisType.Auto,) * len(AXES)  # the compiler lays out what lies between inputs and outputs
 SMALLEST_SHARDED = 4096  # elements; smaller tensors are replicated
 # On square attention, XLA's CPU kernels for a matmul with its neighbours are slower than the two apart.
 UNFUSED_MATMULS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
@@ -60,7 +61,7 @@ class Mesh:
             raise UserError(f"{name}.devices is {role.devices}, but JAX finds {len(by_host[0])}; lower it")
         fsdp = fsdp or len(devices)
         grid = mesh_utils.create_device_mesh((len(devices) // fsdp, fsdp), devices)
-        return cls(jax.sharding.Mesh(grid, AXES), role.attention)
+        return cls(jax.sharding.Mesh(grid, AXES, AXIS_TYPES), role.attention)
 
     @classmethod
     def for_learner(cls, setup: LearnerSetup) -> Self:
