@@ -12,6 +12,7 @@ from jaxtyping import install_import_hook
 from egolap import process
 
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # the models are tiny, and compiling takes the time
+os.environ["OMP_NUM_THREADS"] = "1"  # torch's threads would spin, waiting for a core that another test has
 process.tune()
 os.environ["JAX_PLATFORMS"] = "cpu"
 install_import_hook(["egolap.model", "egolap.learner", "egolap.language"], "beartype.beartype")  # checks array shapes
