@@ -170,7 +170,7 @@ def test_a_run_learns_fast_tokens_outlives_its_codec_and_is_refused_grpo(sft, tm
     assert not (tmp_path / "rl").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_grid_trains_compares_and_resumes(tmp_path):
     arms = ["language+ecot+rationale+human", "oat", "in-domain"]
     job = ["grid", "smoke", "--out", tmp_path, "pretrain.simulated_episodes=12", "pretrain.steps=2", "oat.steps=2"]

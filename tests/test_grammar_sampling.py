@@ -145,7 +145,7 @@ def oracle_mask(tokenizer, sampling, arms, completion, vocabulary):
 @pytest.mark.parametrize(
     ("settings", "block_rows"),
     [
-        pytest.param({"max_tokens": 9}, head.BLOCK_ROWS, marks=pytest.mark.slow),
+        pytest.param({"max_tokens": 9}, head.BLOCK_ROWS, marks=pytest.mark.long),
         ({"mode": "reasoning", "max_tokens": 7, "reasoning_tokens": 3}, 300),
     ],
 )
