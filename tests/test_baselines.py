@@ -70,7 +70,7 @@ def test_a_tokenizer_in_the_released_layout_loads_and_its_code_does_not_run(tmp_
         codecs.open_codec(tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_oats_first_tokens_carry_the_most_and_its_training_resumes_to_the_same_bits(tmp_path, monkeypatch):
     monkeypatch.setattr(oat, "SAVE_EVERY", 250)
     optimizer = ["optimizer.learning_rate=5e-3", "optimizer.decay_steps=400", "optimizer.muon=true"]  # as the presets'
@@ -153,6 +153,7 @@ def test_ranks_are_those_of_a_sorted_list(seed):
     assert retrieval.first_ranks(ours, theirs, same).tolist() == expected
 
 
+@pytest.mark.slow
 def test_a_run_learns_fast_tokens_outlives_its_codec_and_is_refused_grpo(sft, tmp_path):
     data = ["--data", sft / "data"]
     measured = here("codec", "fast", "smoke", *data, "--out", tmp_path / "codec")

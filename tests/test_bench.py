@@ -11,6 +11,7 @@ def test_needed_flops_of_bench_small():
     assert plan.grpo_flops(SMALL, plan.SampleSize(3, 62, 64 * 48))["learn"] == 3 * forward
 
 
+@pytest.mark.long
 def test_bench_small_is_the_stated_workload():
     result = here("bench", "bench-small", "--observations", 1, "--updates", 1, "sampling.group_size=4")
     assert (result["prompt_tokens"], result["completion_tokens"], result["distinct_completions"]) == (62, 48, 4)

@@ -245,6 +245,7 @@ def test_sampling_with_no_marker_matches_transformers():
         np.testing.assert_allclose(found, expected.detach(), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_openpi_layout_round_trips_and_lap_trains_on(lap, tmp_path):
     here("export", lap, "--format", "openpi", "--out", tmp_path / "out")
     here("import", tmp_path / "out", "--out", tmp_path / "again")

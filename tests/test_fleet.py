@@ -47,7 +47,11 @@ def assert_gone(processes):
 
 
 @pytest.mark.parametrize(
-    ("actors", "staleness"), [(3, 1), *(pytest.param(*case, marks=long) for case in [(1, 0), (3, 0), (1, 1)])]
+    ("actors", "staleness"),
+    [
+        pytest.param(3, 1, marks=pytest.mark.slow),
+        *(pytest.param(*case, marks=long) for case in [(1, 0), (3, 0), (1, 1)]),
+    ],
 )
 def test_the_fleets_size_changes_nothing_and_a_local_run_is_closed(job, unbroken, tmp_path, actors, staleness):
     expected, run, home = outcome(unbroken(staleness)), tmp_path / "run", tmp_path / "home"
@@ -81,7 +85,8 @@ def test_every_role_dies_and_nothing_is_lost(job, unbroken, tmp_path):
     assert outcome(run) == expected
 
 
-@pytest.mark.parametrize("actors", [pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=long)])
+@long
+@pytest.mark.parametrize("actors", [1, 2])
 def test_a_frozen_actor_costs_at_most_one_deadline(job, unbroken, tmp_path, actors):
     expected, run = outcome(unbroken()), tmp_path / "run"
     driver = launch(*job, f"fleet.actors={actors}", f"fleet.deadline_seconds={20 if actors == 1 else 9999}")
@@ -92,7 +97,7 @@ def test_a_frozen_actor_costs_at_most_one_deadline(job, unbroken, tmp_path, acto
     wait_for(lambda: not alive(frozen), seconds=10)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_with_no_room_for_an_actor_the_job_ends_with_a_message(job):
     result = egolap(*job, "sampler.resources.unicorn=1", "cluster.start_seconds=20", "cluster.restarts=0", status=1)
     assert "no actor is able to work" in result.stderr and "unicorn" in result.stderr
@@ -181,7 +186,8 @@ def kill_at_random(command, run, steps, kills, roles, seed):
     finish(driver or launch(*command))
 
 
-@pytest.mark.parametrize("kills", [pytest.param(2, marks=pytest.mark.slow), pytest.param(20, marks=long)])
+@long
+@pytest.mark.parametrize("kills", [2, 20])
 def test_pretraining_survives_sigkill(sft, tmp_path, kills):
     command = [
         "pretrain",

@@ -208,6 +208,7 @@ def test_log_probs_and_gradients_equal_the_oracles(settings, block_rows, monkeyp
 
 
 @pytest.mark.parametrize("settings", [["sampling.mode=action", "fleet.share_prefix=true"], ["sampling.mode=reasoning"]])
+@pytest.mark.slow
 def test_a_run_has_no_invalid_completion(grpo, tmp_path, settings):
     job = ["steps=2", "fleet.actors=0", "fleet.staleness=0", "validation.every=2", "sampling.grammar=true"]
     here(*grpo, "--out", tmp_path, *job, *settings)

@@ -179,7 +179,7 @@ def test_a_draft_finds_what_the_preset_knows(recordings, tmp_path):
         here(*black, "cameras.left_wrist=observation/image_3")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_pretraining_and_grpo_on_a_real_mixture(recordings, tmp_path):
     for name, source, *more in [
         ("cr5", "cr5_partial_av1", "--urdf", recordings / CR5, "--partial"),

@@ -36,6 +36,7 @@ def saved(run):
     return manifest.saved_steps(RunFolder(run).path)
 
 
+@pytest.mark.slow
 def test_a_resume_changes_only_what_is_given_anew(project, monkeypatch):
     file = project / "job.toml"
     file.write_text(
@@ -97,8 +98,8 @@ def test_a_failed_start_leaves_nothing_that_is_reused(tmp_path):
     assert len(dataset.Dataset(tmp_path / "data").index) == 3
 
 
-@pytest.mark.parametrize("name", ["lr=[1e-4]", "a\\b", "what? *"])
-def test_any_folder_name_holds_a_run(project, name):
+def test_any_folder_name_holds_a_run(project):
+    name = "lr=[1e-4] a\\b what? *"
     job = [*PRETRAIN, "--data", "set", "checkpoint.every=1", "checkpoint.keep=1"]
     here(*job, "--out", "plain", "steps=3")
     here(*job, "--out", f"{name}/sft", "steps=2")
@@ -149,6 +150,7 @@ def test_a_run_knows_its_set_by_content(project, tmp_path, monkeypatch):
             here(*command)
 
 
+@pytest.mark.slow
 def test_runs_from_other_weights_are_other_arms(project):
     def run(name, *more):
         here(*PRETRAIN, "--data", "set", "--out", name, "steps=1", *more)

@@ -85,7 +85,7 @@ def test_two_hosts_with_one_and_three_cameras_give_the_one_process_gradients(sft
 @pytest.mark.parametrize(
     "layout",
     [
-        ["microbatches=2", "learner.devices=2"],
+        pytest.param(["microbatches=2", "learner.devices=2"], marks=pytest.mark.slow),
         pytest.param(["learner.hosts=2", "learner.devices=2"], marks=pytest.mark.long),
     ],
 )

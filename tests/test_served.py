@@ -114,6 +114,7 @@ def test_a_run_that_makes_the_policy_worse_serves_its_start(small, ruined, tmp_p
     assert here(*GRPO, "validation.observations=16", "--out", tmp_path / "run")["best_step"] == 0
 
 
+@pytest.mark.slow
 def test_a_run_that_makes_the_policy_better_serves_its_best(ruined, tmp_path):
     start = manifest.step_folder(ruined, 4)
     here(

@@ -182,6 +182,7 @@ def test_the_start_gives_way_only_to_a_gain_beyond_noise():
     assert [success.displaces(each, lucky, start=False) for each in (start, lucky, better)] == [False, True, True]
 
 
+@pytest.mark.slow
 def test_eval_on_ray_pairs_two_checkpoints_and_records_videos(sft, unbroken, tmp_path):
     for name, run in {"ours": unbroken(), "theirs": sft}.items():
         manifest.find(run).copy(files.path(tmp_path / name), state=False)

@@ -76,6 +76,7 @@ def test_every_rollout_is_recorded_with_the_reward_of_its_text(unbroken):
         ]
 
 
+@pytest.mark.slow
 def test_grpo_raises_the_held_out_reward(sft, grpo, tmp_path):
     settings = ["steps=120", "fleet.actors=0", "optimizer.learning_rate=1e-3", "checkpoint.every=120"]
     here(*grpo, "--out", tmp_path, *settings)
@@ -84,6 +85,7 @@ def test_grpo_raises_the_held_out_reward(sft, grpo, tmp_path):
     assert after["valid_sampled_cost"] < 0.9 * before["valid_sampled_cost"]  # not only by fewer invalid strings
 
 
+@pytest.mark.slow
 def test_reasoning_bfloat16_adapters_and_several_passes_resume_exactly(sft, grpo, tmp_path):
     job = [
         *grpo, "fleet.actors=0", "fleet.staleness=2", "sampling.mode=reasoning", "precision=bfloat16", "lora.rank=2",

@@ -47,6 +47,7 @@ def test_three_cameras_before_and_after_an_update_and_a_resume(job, sft, tmp_pat
     assert_exact(tmp_path / "rl", 3)
 
 
+@pytest.mark.long
 def test_one_camera_with_adapters_and_no_marker_until_eos(job, tmp_path):
     egolap(*write_recording(tmp_path / "recording"), "--out", tmp_path / "set")
     blank = ['conventions.action_marker=""', 'conventions.reason_marker=""']
