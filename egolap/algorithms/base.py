@@ -52,7 +52,7 @@ class Algorithm[Config: RlConfig](abc.ABC):
         self.run = run
         self.config = run.config
 
-    @classmethod
+    @classmethod  # noqa: B027
     def check(cls, config: Config, data: Mixture, start: Checkpoint, trained_on: bool) -> None:
         """Raise a `UserError` if the job cannot work. It is called before anything is written.
 
@@ -88,5 +88,5 @@ class Algorithm[Config: RlConfig](abc.ABC):
         """The algorithm's own workers, for `egolap status`."""
         return []
 
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027
         """Stop the algorithm's own workers."""

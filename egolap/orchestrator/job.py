@@ -60,7 +60,7 @@ class Job(abc.ABC):
     def validate(self, step: int) -> Measures:
         """Measure the weights after `step` on each validation observation."""
 
-    def begin(self, step: int) -> None:
+    def begin(self, step: int) -> None:  # noqa: B027
         """Called once the learner holds the state after `step`."""
 
     def processes(self) -> list[dict[str, Any]]:

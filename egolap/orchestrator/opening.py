@@ -41,7 +41,7 @@ class Requirements[Config: JobConfig](abc.ABC):
         """Identifies the user's own code that the result depends on."""
         return ""
 
-    def keep_inputs(self, config: Config, run: RunFolder, parent: RunFolder | None) -> None:
+    def keep_inputs(self, config: Config, run: RunFolder, parent: RunFolder | None) -> None:  # noqa: B027
         """Copy into a new run whatever else it must find unchanged later."""
 
 
