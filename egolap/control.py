@@ -49,7 +49,7 @@ def targets(state: State, chunk: ActionChunk, frame: Frame, rate: float) -> Floa
     rows = windows.interpolate(chunk, times).reshape(count, -1, ARM_ACTION)
     start = _rotations(state)
     offsets = (start @ rows[..., :3, None])[..., 0] if frame == "tool" else rows[..., :3]
-    rotations = Rotation.from_euler("xyz", rows[..., 3:6].reshape(-1, 3)).as_matrix().reshape(count, -1, 3, 3)
+    rotations = frames.from_euler(rows[..., 3:6])
     poses = np.concatenate([arms[:, :3] + offsets, frames.six_d(start @ rotations), rows[..., 6:]], axis=-1)
     return poses.reshape(count, -1)
 
@@ -84,7 +84,10 @@ def limit(chunk: ActionChunk, limits: Limits) -> tuple[ActionChunk, bool]:
         if distances.max() > step_m:
             arm[:, :3] = _rate_limit_positions(arm[:, :3], step_m)
             slowed = True
-        rotations = Rotation.from_euler("xyz", np.vstack([np.zeros(3), arm[:, 3:6]]))
+        euler = np.vstack([np.zeros(3), arm[:, 3:6]])
+        if np.abs(euler[1:] - euler[:-1]).sum(1).max() < step_rad:  # a bound on the turn, and much quicker to find
+            continue
+        rotations = Rotation.from_euler("xyz", euler)
         angles = (rotations[:-1].inv() * rotations[1:]).magnitude()
         if angles.max() > step_rad:
             arm[:, 3:6] = _rate_limit_rotations(rotations[1:], step_rad)

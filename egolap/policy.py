@@ -1,50 +1,28 @@
 """Driving a robot from a checkpoint: one prefix pass and a few Euler steps. Text is decoded only if asked for."""
 
-import dataclasses
 import functools
 import threading
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Float
 
-from egolap import control, files
+from egolap import files
 from egolap.checkpoints import manifest
 from egolap.checkpoints.manifest import Checkpoint
 from egolap.config.grpo import SamplingConfig
-from egolap.data import contract
 from egolap.data.embodiments import Embodiment
 from egolap.data.observation import Observation, ObservationBatch
 from egolap.errors import UserError
 from egolap.language.grammar import Invalid
 from egolap.language.prompt import Frame
-from egolap.language.tokens import MAX_PROMPT_TOKENS
 from egolap.model import decoding, trunk
-from egolap.request import Images, Request, checked
+from egolap.request import Images, Request
+from egolap.robot_io import Answer, Mode, RobotIO, Text
 from egolap.vla import VLA
 
-Mode = Literal["action", "reasoning"]
-Text = tuple[str | None, str | None]  # a language action and its rationale
-LONG_PROMPT_TOKENS = 256
-CONVERTIBLE = {("base", "tool"), ("head", "tool"), ("tool", "base")}  # by the rotation in the state
-
-
-class Answer(NamedTuple):
-    actions: Float[np.ndarray, "steps action"]
-    frame: Frame | None  # of its translations; None if an imported model's are not known to have one
-    language_action: str | None = None  # None if not asked for, or if the model never got to one
-    rationale: str | None = None
-    limited: bool = False  # whether the chunk was slowed to the top speed or turn rate
-
-
-class Processed(NamedTuple):
-    """A request that fits `robot`, with its prompt."""
-
-    request: Request
-    robot: Embodiment
-    prompt: list[int]
+__all__ = ["Answer", "Mode", "Policy", "Request"]
 
 
 class Policy:
@@ -74,14 +52,10 @@ class Policy:
                 f"{checkpoint} has no action expert that was trained; "
                 "run `egolap pretrain --init` on it first, with flow_weight above 0"
             )
-        self.robots = contract.named(self.metadata.embodiments, embodiment)
-        self._processor = self.metadata.processor()
-        self._limits = _limits(self.robots, top_speed, top_turn_rate)
+        self._io = RobotIO(self.metadata, embodiment, instruction_tokens, top_speed, top_turn_rate)
+        self.robots = self._io.robots
         self._rng, self._text_only = np.random.default_rng(seed), text_only
         self._noise = self.metadata.model.expert.noise if noise is None else noise
-        self._cameras = max(len(robot.cameras) for robot in self.robots.values())
-        usual = max(map(self._longest_bare_prompt, self.robots)) + instruction_tokens
-        self._prompt_lengths = usual, max(usual, LONG_PROMPT_TOKENS), max(usual, MAX_PROMPT_TOKENS)
         self._locks: dict[tuple[tuple[int, ...], Mode | None], threading.Lock] = {}
         self._encode = vla.jit(VLA.encode)
         self._sample_actions = vla.jit(VLA.sample_actions)
@@ -96,7 +70,7 @@ class Policy:
 
     def frame_of(self, robot: Embodiment) -> Frame | None:
         """The frame of a robot's chunks. An imported π0.5's may be joint speeds, and so have none."""
-        return robot.frame if robot.native or self.metadata.pretrained else None
+        return self._io.frame_of(robot)
 
     def infer(
         self,
@@ -115,51 +89,23 @@ class Policy:
             raise UserError(f"this checkpoint cannot answer in the mode '{mode}'; it has {self.modes or 'none'}")
         if requests is None:
             raise UserError("the batch is None; give a list of egolap.policy.Request")
-        batch = [self._process(checked(request), mode) for request in requests]
+        batch = [self._io.process(request, mode) for request in requests]
         if not batch:
             return []
         seeds = [each.request.seed for each in batch]
         generators = [self._rng if seed is None else np.random.default_rng(seed) for seed in seeds]
         noise = np.stack([rng.standard_normal(self.metadata.model.expert.chunk, np.float32) for rng in generators])
-        observations = self._batch([each.request for each in batch], [each.prompt for each in batch])
+        observations = self._io.batch([each.request for each in batch], [each.prompt for each in batch])
         chunks, texts = self._run(observations, self._noise * noise, mode)
-        if not np.isfinite(chunks).all():
-            raise UserError("the model's actions are not finite; serve another checkpoint")
-        return [self._finish(*parts) for parts in zip(batch, chunks, texts, strict=True)]
+        return [self._io.finish(*parts) for parts in zip(batch, chunks, texts, strict=True)]
 
     def compile(self) -> None:
         """Compiles for the usual prompt length now, so that no such request has to wait for it."""
         name, robot = next(iter(self.robots.items()))
         black = Observation("", {"base": np.zeros((1, 1, 3), np.uint8)}, robot.statistics.state.middle, name)
-        batch = self._batch([black], [self._processor.tokenizer.prompt("")])
+        batch = self._io.batch([black], [self._io.processor.tokenizer.prompt("")])
         for mode in (None, *self.modes):
             self._run(batch, np.zeros((1, *self.metadata.model.expert.chunk), np.float32), mode)
-
-    def _longest_bare_prompt(self, name: str) -> int:
-        """Counts the tokens of a robot's prompt with no instruction, and with the state that has the most digits."""
-        return len(self._processor.prompt(Observation("", {}, np.array(self.robots[name].statistics.state.high), name)))
-
-    def _process(self, request: Request, mode: Mode | None) -> Processed:
-        robot = contract.robot_for_request(self.robots, request.state, request.images, request.embodiment)
-        name = next(name for name, each in self.robots.items() if each is robot)
-        named = dataclasses.replace(request, embodiment=name)
-        return Processed(named, robot, self._processor.prompt(named, self._prompt_frame(robot, request.frame, mode)))
-
-    def _prompt_frame(self, robot: Embodiment, wanted: Frame | None, mode: Mode | None) -> Frame:
-        """The frame that the prompt names, which is one that the model was trained on. `_finish` converts from it."""
-        if wanted in (None, robot.frame):
-            return robot.frame
-        if not robot.native and self.metadata.pretrained and wanted == "tool":
-            return wanted  # LAP learnt to say a motion in either frame, and its chunks stay in the base frame
-        if not robot.native or (robot.frame, wanted) not in CONVERTIBLE:
-            raise UserError(f"this robot's chunks cannot be given in the {wanted} frame; leave frame_description out")
-        if mode:
-            raise UserError(f"this robot's text is in the {robot.frame} frame only; leave frame_description out")
-        return robot.frame
-
-    def _batch(self, observations: Sequence[Observation], prompts: Sequence[list[int]]) -> ObservationBatch:
-        length = min(length for length in self._prompt_lengths if length >= max(map(len, prompts)))
-        return self._processor.batch(observations, self._cameras, length, prompts)
 
     def _run(self, batch: ObservationBatch, noise: np.ndarray, mode: Mode | None) -> tuple[np.ndarray, list[Text]]:
         """Returns normalised chunks and texts. Only calls of one shape take turns, so compiling holds up no others."""
@@ -168,22 +114,9 @@ class Policy:
             chunks = noise[:, :0] if self._text_only else np.asarray(self._sample_actions(prefix, noise))
             return chunks, self._decode_text(prefix, mode) if mode else [(None, None)] * len(noise)
 
-    def _finish(self, processed: Processed, normalised: np.ndarray, text: Text) -> Answer:
-        """Puts a chunk into physical units and the frame that was asked for, within the limits."""
-        robot, request = processed.robot, processed.request
-        chunk, limited = self._processor.physical_chunk(robot, normalised), False
-        if not robot.native or self._text_only:
-            return Answer(chunk, self.frame_of(robot), *text)
-        frame = request.frame or robot.frame
-        if frame != robot.frame:
-            chunk = control.change_frame(chunk, request.state, to_tool=frame == "tool")
-        if self._limits or not robot.clipped:  # clipping is a limit already
-            chunk, limited = control.limit(chunk, self._limits or control.Limits())
-        return Answer(chunk, frame, *text, limited)
-
     def _decode_text(self, prefix: trunk.Prefix, mode: Mode) -> list[Text]:
         """Decodes each observation's likeliest text."""
-        tokenizer, reasoning = self._processor.tokenizer, mode == "reasoning"
+        tokenizer, reasoning = self._io.processor.tokenizer, mode == "reasoning"
         greedy = np.full((len(prefix.mask), 1, SamplingConfig(mode=mode).limit), decoding.GREEDY, np.float32)
         decoded = jax.device_get(self._decode(prefix, np.array(tokenizer.marker(mode)), greedy))
         texts = []
@@ -206,20 +139,3 @@ def _has_trained_expert(checkpoint: Checkpoint, vla: VLA) -> bool:
     if checkpoint.metadata.has_expert and checkpoint.format == 1:  # which does not record it
         return bool(vla.expert.find("norm.kernel").any())  # zero until the expert is trained
     return checkpoint.metadata.has_expert
-
-
-def _limits(robots: contract.Robots, top_speed: float | None, top_turn_rate: float | None) -> control.Limits | None:
-    """The limits that the user gave, if any."""
-    given = {"speed_m_s": top_speed, "turn_deg_s": top_turn_rate}
-    chosen = {name: value for name, value in given.items() if value is not None}
-    if not chosen:
-        return None
-    if not all(value > 0 for value in chosen.values()):
-        raise UserError("the top speed and the top turn rate must be above 0")
-    imported = [name for name, robot in robots.items() if not robot.native]
-    if imported:
-        raise UserError(
-            f"the units and rate of {', '.join(imported)} are an imported model's, so no top speed or turn rate can "
-            "be kept; limit the robot in its client, or choose another embodiment"
-        )
-    return control.Limits(**chosen)

@@ -14,6 +14,10 @@ class Stream(enum.IntEnum):
     VALIDATION = 4
     MINIBATCHES = 5
     SERVED_CHUNKS = 6
+    LAYOUTS = 7
+    EXPLORATION = 8
+    REPLAY = 9
+    CRITIC = 10
 
 
 def generator(seed: int, stream: Stream, step: int, index: int) -> np.random.Generator:

@@ -11,36 +11,31 @@ import numpy as np
 from jaxtyping import Float
 
 from egolap.actors.requests import SamplerSettings
-from egolap.checkpoints import manifest, store
+from egolap.actors.weights import ActorWeights
+from egolap.checkpoints import manifest
 from egolap.config.model import ARM_STATE
 from egolap.data import padding
 from egolap.data.observation import Observation, ObservationBatch
 from egolap.language.automaton import build_automaton
 from egolap.language.tokens import EOS
 from egolap.model import decoding, trunk, vision
-from egolap.model.layers import Weights
 from egolap.rollouts import Completions
-from egolap.training import sync
 from egolap.training.mesh import Mesh
 
 NEVER = -1  # as a stop token
 
 
-class Replica:
+class Replica(ActorWeights):
     """Every batch is filled to `settings.request_size` rows, so that each pass is compiled once."""
 
     def __init__(self, settings: SamplerSettings) -> None:
         checkpoint = manifest.Checkpoint.open(settings.start)
+        super().__init__(checkpoint, Mesh.create("sampler", settings.hardware), settings.precision)
         self.settings = settings
         self.metadata = checkpoint.metadata
         self.processor = self.metadata.model_copy(update={"embodiments": settings.robots}).processor()
         self.marker = self.processor.tokenizer.marker(settings.sampling.mode)
         self.automaton = build_automaton(self.processor.tokenizer, settings.sampling)
-        self.mesh = Mesh.create("sampler", settings.hardware)
-        self.version: sync.Version | None = None
-        self._stored = store.Stored(checkpoint.folder / manifest.WEIGHTS)
-        self._reference: dict[str, Weights] = {}
-        self._current: dict[str, Weights] = {}
 
         model, sampling = self.metadata.model, settings.sampling
         self._observe = self.mesh.jit(functools.partial(vision.observe, model.vision), mostly_prefix=True)
@@ -53,30 +48,6 @@ class Replica:
         self._decode_under_grammar = self.mesh.jit(
             lambda starts, *arguments: decode(*arguments, automaton=self.automaton, starts=starts)
         )
-
-    def load(self, update: sync.WeightUpdate) -> None:
-        """Take the learner's new weights."""
-        self.version = sync.decode(update, self.version)
-        self._current = {}
-
-    def reference(self, part: str) -> Weights:
-        """The starting weights of `vision`, `trunk` or `expert`."""
-        if part not in self._reference:
-            names = {name for name in self._stored.arrays if name.startswith(f"{part}.")}
-            self._reference[part] = self.mesh.shard_weights(self._stored.read(names, dtype=self.settings.precision))
-        return self._reference[part]
-
-    def trained(self, part: str) -> Weights:
-        """The weights of a part that the learner has published."""
-        if part not in self._current:
-            tensors = self.version.tensors if self.version else {}
-            own = {name: tensor for name, tensor in tensors.items() if name.startswith(f"{part}.")}
-            self._current[part] = self.mesh.shard_weights(own)
-        return self._current[part]
-
-    def current(self, part: str) -> Weights:
-        """The latest weights of a part."""
-        return self.reference(part) | self.trained(part)
 
     def device_batches(
         self, observations: Sequence[Observation], prompts: Sequence[list[int]] | None = None

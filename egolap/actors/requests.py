@@ -1,4 +1,4 @@
-"""What a sampler is told and asked. This needs no JAX."""
+"""What an actor is told and asked. This needs no JAX."""
 
 from dataclasses import dataclass
 
@@ -7,8 +7,11 @@ from jaxtyping import Float
 
 from egolap.config.grpo import SamplingConfig, UpdateConfig
 from egolap.config.hardware import RoleConfig
+from egolap.config.model import ModelConfig
+from egolap.config.task_rl import Method, TrainingEnvironmentConfig
 from egolap.data.embodiments import Embodiment
 from egolap.data.observation import Observation
+from egolap.trajectories import EpisodePlan, TaskShapes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,3 +52,28 @@ class EvalRequest:
     observations: list[Observation]
     actions: Float[np.ndarray, "B steps size"]  # normalised, for the flow loss
     samples: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExplorerSettings:
+    """The actor's part of the config, in RL from task success."""
+
+    start: str  # the checkpoint with the first weights
+    model: ModelConfig  # with the job's denoising steps
+    env: TrainingEnvironmentConfig
+    tasks: list[str]  # each by its own name
+    shapes: TaskShapes
+    method: Method
+    noise: float  # σ of the offset, or Flow-SDE's noise level
+    precision: str
+    seed: int
+    hardware: RoleConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpisodesRequest:
+    """Episodes to run. The result depends on this record and the weights, whoever computes it."""
+
+    step: int
+    first: int  # the first one's index within the step; with the step, it seeds the exploration
+    plans: list[EpisodePlan]

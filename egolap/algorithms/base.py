@@ -23,9 +23,15 @@ class RunContext[Config: RlConfig]:
 
     config: Config
     folder: RunFolder
-    data: Mixture
+    data: Mixture | None
     metadata: ModelMetadata
     backend: Backend  # for any workers of its own, such as a reward service
+
+    @property
+    def dataset(self) -> Mixture:
+        """The data of an algorithm that needs some."""
+        assert self.data is not None
+        return self.data
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,8 +58,18 @@ class Algorithm[Config: RlConfig](abc.ABC):
         self.run = run
         self.config = run.config
 
+    @classmethod
+    def needs_data(cls, config: Config) -> bool:
+        """Whether the job reads a dataset. If not, it is given None."""
+        return True
+
+    @classmethod
+    def metadata(cls, config: Config, start: ModelMetadata) -> ModelMetadata:
+        """The metadata of the checkpoints that the job saves."""
+        return start
+
     @classmethod  # noqa: B027
-    def check(cls, config: Config, data: Mixture, start: Checkpoint, trained_on: bool) -> None:
+    def check(cls, config: Config, data: Mixture | None, start: Checkpoint, trained_on: bool) -> None:
         """Raise a `UserError` if the job cannot work. It is called before anything is written.
 
         `trained_on` says that `start` comes from a run on this very data.

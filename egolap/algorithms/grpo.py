@@ -29,7 +29,7 @@ class Grpo(LanguageAlgorithm):
         self._handover: shared_prefix.Handover = {}
 
     @classmethod
-    def check(cls, config: GrpoConfig, data: Mixture, start: Checkpoint, trained_on: bool) -> None:
+    def check(cls, config: GrpoConfig, data: Mixture | None, start: Checkpoint, trained_on: bool) -> None:
         super().check(config, data, start, trained_on)
         if config.supervised.flow_weight and not start.metadata.has_expert:
             raise UserError(f"{start.folder} has no action expert to train further; set supervised.flow_weight=0")
@@ -60,7 +60,7 @@ class Grpo(LanguageAlgorithm):
     def _supervised(self) -> CoTrainingSettings:
         return CoTrainingSettings(
             config=self.config.supervised,
-            data=str(self.run.data.location),
+            data=str(self.run.dataset.location),
             validation_episodes=self.config.validation_episodes,
             seed=self.run.folder.info().data_order.seed ^ OTHER_ORDER,
             remat=self.config.learner.remat,

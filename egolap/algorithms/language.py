@@ -39,10 +39,10 @@ class LanguageAlgorithm(Algorithm[GrpoConfig]):
     def __init__(self, run: RunContext[GrpoConfig]) -> None:
         super().__init__(run)
         order = run.folder.info().data_order
-        self._loader = Loader(run.data.train, order.seed, order.offset)
+        self._loader = Loader(run.dataset.train, order.seed, order.offset)
         self._samples: dict[int, list[Sample]] = {}  # of the steps that are under way
-        self._processor = run.metadata.processor(run.data, trained_on=True)
-        self.prompt_length = self._processor.token_counts(run.data.train).padded_prompt
+        self._processor = run.metadata.processor(run.dataset, trained_on=True)
+        self.prompt_length = self._processor.token_counts(run.dataset.train).padded_prompt
         self.sampler_settings = SamplerSettings(
             start=str(run.folder.start),
             robots=self._processor.robots,
@@ -63,7 +63,8 @@ class LanguageAlgorithm(Algorithm[GrpoConfig]):
         """What the objective gets of a step's scored groups."""
 
     @classmethod
-    def check(cls, config: GrpoConfig, data: Mixture, start: Checkpoint, trained_on: bool) -> None:
+    def check(cls, config: GrpoConfig, data: Mixture | None, start: Checkpoint, trained_on: bool) -> None:
+        assert data is not None
         metadata, sampling = start.metadata, config.sampling
         if config.rewards.function:
             load_function(config.rewards.function)
@@ -117,13 +118,13 @@ class LanguageAlgorithm(Algorithm[GrpoConfig]):
         return Experience(batch=self.batch(groups, scores), record=functools.partial(self._record, scored))
 
     def validate(self, ask_actors: AskActors) -> Measures:
-        split = self.run.data.validation
+        split = self.run.dataset.validation
         positions = split.evenly_spaced(self.config.validation.observations)
         parts = padding.batches(positions, self.sampler_settings.request_size)
         requests = [heldout.make_request(split, self._processor, part) for part in parts]
         results = [result for part in ask_actors(Sampler.evaluate, requests) for result in part]
         samples = [split[position] for position in positions]
-        return heldout.by_observation(self._processor, self.run.data, samples, results, self._score)
+        return heldout.by_observation(self._processor, self.run.dataset, samples, results, self._score)
 
     def processes(self) -> list[dict[str, Any]]:
         return self._rewards.processes()

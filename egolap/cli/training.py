@@ -60,6 +60,25 @@ def grpo(
 
 
 @app.command()
+def rl(
+    config: Config,
+    out: Out,
+    overrides: Overrides = None,
+    data: Annotated[str | None, Option(help="Demonstrations, for supervised.flow_weight.")] = None,
+    init: Init = None,
+    fork: Fork = None,
+    as_json: Json = False,
+) -> None:
+    """Train a checkpoint's action expert on task success, in simulation."""
+    from egolap.config.task_rl import TaskRlConfig
+
+    settings = job_settings(TaskRlConfig, config, overrides, data)
+    from egolap.orchestrator import task_rl
+
+    show(task_rl.rl(settings, out, init, fork), as_json)
+
+
+@app.command()
 def plan(
     config: Config,
     overrides: Overrides = None,

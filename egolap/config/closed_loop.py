@@ -2,30 +2,39 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from egolap.config.base import COMMAS, Settings
 
 Names = Annotated[list[str], COMMAS]
 
 
-class SimConfig(Settings):
+class EnvironmentConfig(Settings):
+    """What evaluation and RL both need to know of the environments."""
+
     tasks: Names = ["all"]
     """Tasks of the suite, their families (pick, place, colour, stack), or Gymnasium ids such as `module:Name-v0`.
 
     For a run on simulated data, the default is the tasks of that data."""
-    episodes: Annotated[int, Field(ge=1, le=100_000)] = 100
-    """For each task."""
-    control: Literal["expert", "language"] = "expert"
-    """What drives the robot: the expert's chunks, or the likeliest language action."""
     replan_seconds: Annotated[float, Field(gt=0, le=1)] = 0.3
     """How much of a chunk is followed before the next. A language action is followed whole."""
-    noise: NonNegativeFloat | None = None
-    """The scale of the noise from which the expert starts. By default, the checkpoint's `model.expert.noise`."""
     embodiment: str = ""
     """The robot, if the checkpoint knows several that fit."""
     max_steps: PositiveInt = 1000
     """For an environment that never ends an episode itself."""
+    python: str = ""
+    """The interpreter of your own environments, if they need another. It must have Gymnasium."""
+    seconds: PositiveFloat = 60
+    """Deadline for one of your environments to reset, or to take one chunk of actions."""
+
+
+class SimConfig(EnvironmentConfig):
+    episodes: Annotated[int, Field(ge=1, le=100_000)] = 100
+    """For each task."""
+    control: Literal["expert", "language"] = "expert"
+    """What drives the robot: the expert's chunks, or the likeliest language action."""
+    noise: NonNegativeFloat | None = None
+    """The scale of the noise from which the expert starts. By default, the checkpoint's `model.expert.noise`."""
     batch: Annotated[int, Field(ge=1, le=1024)] = 20
     """Episodes that a worker runs together."""
     workers: NonNegativeInt = 2

@@ -1,11 +1,11 @@
 """Settings of `pretrain` and `grpo`. The defaults are the paper's where it gives one."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from egolap.config.base import Command, Decay, Settings
-from egolap.config.closed_loop import Names, PeriodicSimConfig
+from egolap.config.closed_loop import Names, PeriodicSimConfig, SimConfig
 from egolap.config.grpo import LoraConfig, LossConfig, RewardConfig, SamplingConfig, UpdateConfig
 from egolap.config.hardware import ClusterConfig, FleetConfig, LearnerConfig, RoleConfig
 from egolap.config.model import Conventions, ModelConfig
@@ -70,8 +70,27 @@ class JobConfig(Command):
 
     @property
     def samples_per_step(self) -> int:
-        """How far one step moves through the training data."""
-        raise NotImplementedError
+        """How far one step moves through the training data, if a fork must go on from there."""
+        return 0
+
+    @property
+    def budget(self) -> str:
+        """The setting that says how long the job is, for a message."""
+        return f"steps is {self.steps}"
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        """What `eval --sim` takes from the run, unless it is given."""
+        return {"tasks": self.sim.tasks}
+
+    @property
+    def selection(self) -> SimConfig:
+        """How checkpoints are compared by success."""
+        return self.sim
+
+    def with_budget_of(self, other: Self) -> Self:
+        """These settings, for a job as long as `other`."""
+        return self.model_copy(update={"steps": other.steps})
 
     def due(self, step: int, every: int) -> bool:
         """Whether something that is done `every` so many steps, and after the last, is due after `step`."""
@@ -113,14 +132,8 @@ class RlConfig(JobConfig):
     )
 
     steps: PositiveInt = 1000
-    observations: PositiveInt = 32
-    """Prompts in one step. Each gets a group of completions."""
     fleet: FleetConfig = FleetConfig()
     sampler: RoleConfig = RoleConfig()
-
-    @property
-    def samples_per_step(self) -> int:
-        return self.observations
 
     @model_validator(mode="after")
     def _has_ray(self) -> Self:
@@ -136,6 +149,8 @@ class GrpoConfig(RlConfig):
         *("rewards.seconds", "loss.mismatch_limit", "sampling.cache_gib", "sampling.reuse_gib"),
     )
 
+    observations: PositiveInt = 32
+    """Prompts in one step. Each gets a group of completions."""
     sampling: SamplingConfig = SamplingConfig()
     rewards: RewardConfig = RewardConfig()
     loss: LossConfig = LossConfig()
@@ -143,6 +158,10 @@ class GrpoConfig(RlConfig):
     lora: LoraConfig = LoraConfig()
     supervised: CoTrainingConfig = CoTrainingConfig()
     optimizer: GrpoOptimizerConfig = GrpoOptimizerConfig()
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.observations
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -11,13 +11,14 @@ from egolap.config.codecs import FastConfig, OatConfig
 from egolap.config.grid import GridConfig
 from egolap.config.jobs import GrpoConfig, JobConfig, PretrainConfig
 from egolap.config.provenance import Provenance, Sources
+from egolap.config.task_rl import TaskRlConfig
 from egolap.errors import UserError
 from egolap.files import PathLike
 
 # A wheel carries the repository's `configs` folder inside this package. A checkout has it at its root.
 _PACKAGED = Path(__file__).parent / "presets"
 PRESETS = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "configs"
-COMMANDS = [schema.COMMAND for schema in (PretrainConfig, GrpoConfig, FastConfig, OatConfig, GridConfig)]
+COMMANDS = [schema.COMMAND for schema in (PretrainConfig, GrpoConfig, TaskRlConfig, FastConfig, OatConfig, GridConfig)]
 STUDY_ARMS = ["paper", "control"]  # tables that only `study` reads
 
 Table = dict[str, Any]

@@ -1,24 +1,22 @@
-"""Runs a policy in Gymnasium environments, many episodes at a time."""
+"""The worker that evaluates a checkpoint's policy in Gymnasium environments."""
 
-import collections
 import contextlib
 import math
-import numbers
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
-import gymnasium
 import numpy as np
-from jaxtyping import Float
 
 from egolap import control
 from egolap.config.closed_loop import SimConfig
 from egolap.config.model import ARM_ACTION, ARM_STATE
+from egolap.data import padding
 from egolap.envs import video
-from egolap.errors import UserError
+from egolap.envs.episodes import EnvActions, Episode, follow, run_episodes
+from egolap.envs.hosts import Hosts
 from egolap.language import grammar
-from egolap.policy import Answer, Policy, Request
-from egolap.sim import tasks
+from egolap.policy import Policy
+from egolap.robot_io import Answer
+from egolap.trajectories import EpisodePlan
 
 INSTRUCTION_TOKENS = 24
 
@@ -42,20 +40,7 @@ class Outcome:
     progress: float
     steps: int
     video: bytes = b""  # WebM
-
-
-@dataclass(kw_only=True)
-class EpisodeInProgress:
-    """An environment, and how far its episode has got."""
-
-    env: gymnasium.Env
-    seed: int
-    observation: dict[str, Any]
-    record_video: bool
-    frames: list[Any] = field(default_factory=list)
-    steps: int = 0
-    done: bool = False
-    info: dict[str, Any] = field(default_factory=dict)
+    error: str = ""  # why it was given up, as a failure
 
 
 class EpisodeRunner:
@@ -72,94 +57,32 @@ class EpisodeRunner:
         )
 
     def run(self, request: EpisodeRequest) -> list[Outcome]:
-        """Runs the requested episodes in a batch. One that ends hands its environment to the next seed."""
-        waiting = collections.deque(request.seeds)
-        running: list[EpisodeInProgress] = []
-        outcomes = []
-        with contextlib.ExitStack() as stack:
-            env_count = min(self._config.batch, len(waiting))
-            free_envs = [stack.enter_context(make(request.task)) for _ in range(env_count)]
-            while running or waiting:
-                while free_envs and waiting:
-                    running.append(_start(request, free_envs.pop(), waiting.popleft()))
-                for episode, answer in zip(running, self._ask_policy(request.task, running), strict=True):
-                    self._execute(episode, self._targets(episode, answer))
-                    if episode.done:
-                        outcomes.append(_outcome(request.task, episode))
-                        free_envs.append(episode.env)
-                running = [episode for episode in running if not episode.done]
-        return outcomes
+        """Runs the requested episodes in a batch."""
+        config = self._config
+        plans = [
+            EpisodePlan(task=request.task, seed=seed, max_steps=config.max_steps, film=request.record_video and not i)
+            for i, seed in enumerate(request.seeds)
+        ]
+        with contextlib.closing(Hosts(config.python, config.seconds)) as hosts:
+            return list(map(_outcome, run_episodes(hosts, plans, self._decide, config.batch)))
 
-    def _ask_policy(self, task: str, episodes: list[EpisodeInProgress]) -> list[Answer]:
-        """Gets each episode's next chunk, in a batch that is padded to one size so that nothing compiles again."""
-        requests = [_policy_request(task, episode) for episode in episodes]
-        requests += requests[-1:] * (self._config.batch - len(requests))
-        answers = self._policy.answer(requests, "action" if self._config.control == "language" else None)
-        return answers[: len(episodes)]
+    def _decide(self, episodes: list[Episode]) -> list[EnvActions]:
+        """Gets each episode's next actions, in a batch that is padded to one size so that nothing compiles again.
 
-    def _targets(self, episode: EpisodeInProgress, answer: Answer) -> Float[np.ndarray, "steps state"]:
-        """Turns an answer into the states to reach, one for each step until the policy is asked again."""
-        if answer.frame is None:
-            raise UserError("this imported model's actions are not tool motions; run `egolap pretrain --init` on it")
-        state = np.asarray(episode.observation["state"])
-        rate = _steps_per_second(episode.env)
-        if self._config.control == "language":
-            steps = math.ceil(rate)  # whole steps, so that the motion and the gripper's change are completed
+        The layout and the step seed the expert's noise, so two policies meet the same.
+        """
+        requests = [episode.request([episode.plan.seed, episode.steps]) for episode in episodes]
+        mode = "action" if self._config.control == "language" else None
+        answers = self._policy.answer(padding.repeat_last(requests, self._config.batch), mode)
+        return [self._actions(episode, answer) for episode, answer in zip(episodes, answers, strict=False)]
+
+    def _actions(self, episode: Episode, answer: Answer) -> EnvActions:
+        state = episode.latest["state"]
+        if self._config.control == "language" and answer.frame:
+            steps = math.ceil(episode.latest["rate"])  # whole steps, so that the motion and the gripper's change end
             chunk = _language_chunk(answer.language_action or "", state, steps)
             return control.targets(state, chunk, answer.frame, steps)
-        steps = max(1, round(self._config.replan_seconds * rate))
-        return control.targets(state, answer.actions, answer.frame, rate)[:steps]
-
-    def _execute(self, episode: EpisodeInProgress, targets: Float[np.ndarray, "steps state"]) -> None:
-        """Steps the environment through `targets`, or until the episode ends."""
-        env = episode.env
-        unwrapped: Any = env.unwrapped
-        for number, target in enumerate(targets, 1):
-            unwrapped.looking = number == len(targets)  # the policy sees only the last step's images
-            episode.observation, _, terminated, truncated, episode.info = env.step(target.astype(np.float32))
-            episode.steps += 1
-            if episode.record_video and env.render_mode:
-                episode.frames.append(env.render())
-            if terminated or truncated or episode.steps >= self._config.max_steps:
-                episode.done = True
-                unwrapped.looking = True  # for the next episode's first observation
-                return
-
-
-def make(task: str) -> gymnasium.Env:
-    """Makes the environment for one of the suite's tasks, with or without a look, or for a Gymnasium id."""
-    env_id = task
-    options: dict[str, Any] = {}
-    if tasks.is_builtin(task):
-        name, options["look"] = tasks.split_look(task)
-        env_id = f"egolap.sim.tabletop:{name}-v0"
-    try:
-        return gymnasium.make(env_id, render_mode="rgb_array", disable_env_checker=True, **options)
-    except (ImportError, TypeError, gymnasium.error.Error) as error:
-        raise UserError(f"cannot make the environment {task}: {error!s:.200}; is it on PYTHONPATH?") from None
-
-
-def _start(request: EpisodeRequest, env: gymnasium.Env, seed: int) -> EpisodeInProgress:
-    observation, _ = env.reset(seed=seed)
-    record_video = request.record_video and seed == request.seeds[0]
-    return EpisodeInProgress(env=env, seed=seed, observation=observation, record_video=record_video)
-
-
-def _steps_per_second(env: gymnasium.Env) -> float:
-    rate = env.metadata.get("render_fps")
-    if not isinstance(rate, numbers.Real) or not 0 < float(rate) < math.inf:
-        raise UserError("the environment must give its steps a second, as metadata['render_fps']")
-    return round(float(rate), 6)
-
-
-def _policy_request(task: str, episode: EpisodeInProgress) -> Request:
-    """Builds the policy's input. The layout and the step seed the expert's noise, so two policies meet the same."""
-    observation = episode.observation
-    seed = [episode.seed, episode.steps]
-    try:
-        return Request(observation["instruction"], observation["images"], observation["state"], seed=seed)
-    except (LookupError, TypeError):
-        raise UserError(f"{task} must observe a dict of `instruction`, `images` and `state`") from None
+        return follow(episode, answer, self._config.replan_seconds)
 
 
 def _language_chunk(text: str, state: control.State, steps: int) -> control.ActionChunk:
@@ -172,10 +95,13 @@ def _language_chunk(text: str, state: control.State, steps: int) -> control.Acti
     return control.as_chunk(motion, state, steps)
 
 
-def _outcome(task: str, episode: EpisodeInProgress) -> Outcome:
-    if "success" not in episode.info:
-        raise UserError(f"{task} must report `success` in the info of each step")
-    success = bool(episode.info["success"])
-    progress = float(episode.info.get("progress", success))
-    webm = video.encode_webm(episode.frames, _steps_per_second(episode.env)) if episode.frames else b""
-    return Outcome(task=task, seed=episode.seed, success=success, progress=progress, steps=episode.steps, video=webm)
+def _outcome(episode: Episode) -> Outcome:
+    return Outcome(
+        task=episode.plan.task,
+        seed=episode.plan.seed,
+        success=episode.latest.get("success", False),
+        progress=episode.latest.get("progress", 0.0),
+        steps=episode.steps,
+        video=video.encode_webm(episode.frames, episode.latest["rate"]) if episode.frames else b"",
+        error=episode.error,
+    )

@@ -73,11 +73,13 @@ def beside(ours: Measures, start: Measures, key: str) -> dict[str, Any]:
     return found | dataclasses.asdict(paired_difference(ours[key][None], start[key][None], ours["episode"], True))
 
 
-def comparable_start(run: RunFolder, metadata: manifest.ModelMetadata, data: Mixture) -> Checkpoint | None:
+def comparable_start(run: RunFolder, metadata: manifest.ModelMetadata, data: Mixture | None) -> Checkpoint | None:
     """A run's first weights, as step 0, if they can do on `data` all that its checkpoints with this `metadata` can."""
     if not run.info().start_digest:
         return None
     start = dataclasses.replace(Checkpoint.open(run.start), step=0)
+    if not data:  # such a run changes nothing but the weights and the sampler
+        return start
     theirs = start.metadata
     if (theirs.has_expert, theirs.pretrained, theirs.actions) != (metadata.has_expert, True, metadata.actions):
         return None

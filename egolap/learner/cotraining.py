@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from egolap.checkpoints.manifest import ModelMetadata
-from egolap.config.supervised import CoTrainingConfig
+from egolap.config.supervised import CoTrainingConfig, SupervisedConfig
 from egolap.config.target import TargetConfig
 from egolap.data.loader import Loader
 from egolap.data.mixture import Mixture
@@ -28,6 +28,31 @@ class CoTrainingSettings:
     remat: bool
 
 
+class Demonstrations:
+    """The gradient of the pre-training loss, on numbered batches of a dataset."""
+
+    def __init__(
+        self, config: SupervisedConfig, data: Mixture, seed: int, remat: bool, metadata: ModelMetadata, mesh: Mesh
+    ) -> None:
+        processor = metadata.processor(data, trained_on=True)
+        maker = ExampleMaker(config, processor, make_target(TargetConfig(), processor, ""), data)
+        self._batches = SupervisedBatches(config, maker, Loader(data.train, seed), mesh, seed)
+        accumulate = functools.partial(loss.accumulate, metadata.model, config, remat)
+        self._accumulate = mesh.jit(accumulate, mostly_prefix=True, donate_argnums=0)
+
+    def add_gradients(self, number: int, total: Weights, weights: LearnerWeights) -> tuple[Weights, Metrics]:
+        """Add the gradient on batch `number`, counted from 1, for those weights that `total` has."""
+        everything = weights.whole()
+        trainable = {name: everything.pop(name) for name in total}
+
+        def accumulate(total: Weights, examples: Examples) -> tuple[Weights, dict]:
+            return self._accumulate(total, trainable, examples, everything)
+
+        total, metrics = sum_gradients(accumulate, total, self._batches.microbatches(number))
+        del metrics["loss"]  # that name is the RL loss's
+        return total, metrics
+
+
 class CoTraining:
     """Trains the expert, and optionally the vision encoder, as parameter groups of their own.
 
@@ -36,14 +61,9 @@ class CoTraining:
     """
 
     def __init__(self, settings: CoTrainingSettings, metadata: ModelMetadata, mesh: Mesh) -> None:
-        self._config = config = settings.config
-        self._model = metadata.model
+        self._config, self._model = settings.config, metadata.model
         data = Mixture(settings.data, settings.validation_episodes)
-        processor = metadata.processor(data, trained_on=True)
-        maker = ExampleMaker(config, processor, make_target(TargetConfig(), processor, ""), data)
-        self._batches = SupervisedBatches(config, maker, Loader(data.train, settings.seed), mesh, settings.seed)
-        accumulate = functools.partial(loss.accumulate, metadata.model, config, settings.remat)
-        self._accumulate = mesh.jit(accumulate, mostly_prefix=True, donate_argnums=0)
+        self._demonstrations = Demonstrations(settings.config, data, settings.seed, settings.remat, metadata, mesh)
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         trains = {"expert": self._config.flow_weight > 0, "vision": self._config.vision}
@@ -57,12 +77,5 @@ class CoTraining:
         total = weights.state.zeros(*self.parameter_groups())
         if self._config.reaches_trunk:
             total |= trunk_gradients
-        everything = weights.frozen("vision") | weights.frozen("trunk") | weights.frozen("expert") | weights.trainable
-        trainable = {name: everything.pop(name) for name in total}
-
-        def accumulate(total: Weights, examples: Examples) -> tuple[Weights, dict]:
-            return self._accumulate(total, trainable, examples, everything)
-
-        total, metrics = sum_gradients(accumulate, total, self._batches.microbatches(step))
-        del metrics["loss"]  # that name is the RL loss's
+        total, metrics = self._demonstrations.add_gradients(step, total, weights)
         return trunk_gradients | total, metrics

@@ -55,6 +55,15 @@ class LearnerWeights:
         """The trainable weights of one parameter group."""
         return {name: self.trainable[name] for name in self.state.groups[group].specs}
 
+    def masters(self, group: str) -> Weights:
+        """The float32 weights of one parameter group. The next update of that group overwrites them."""
+        masters = self.state.weights
+        return {name: masters[name] for name in self.state.groups[group].specs}
+
+    def whole(self) -> Weights:
+        """Every weight: the trainable ones, and the frozen ones of all three parts."""
+        return self.frozen("vision") | self.frozen("trunk") | self.frozen("expert") | self.trainable
+
     def frozen(self, part: str) -> Weights:
         """The weights of `vision`, `trunk` or `expert` that do not train."""
         if part not in self._frozen_parts:
@@ -74,7 +83,8 @@ class LearnerWeights:
     def apply(self, gradients: Weights, step: int) -> Metrics:
         """Make one optimiser update."""
         metrics = self.state.apply(gradients, step)
-        self.trainable = cast(self.state.weights, self._precision)
+        masters = self.state.weights
+        self.trainable = self.trainable | cast({name: masters[name] for name in gradients}, self._precision)
         return metrics
 
     def publish(self, step: int) -> None:

@@ -79,13 +79,15 @@ def flow_loss(
     return jnp.mean((predicted - target) ** 2, axis=(1, 2, 3))
 
 
-def integrate(config: ModelConfig, weights: Weights, prefix: Prefix, noise: ActionChunk) -> ActionChunk:
+def integrate(
+    config: ModelConfig, weights: Weights, prefix: Prefix, noise: ActionChunk, remat: bool = False
+) -> ActionChunk:
     """Samples normalised actions by K Euler steps, x ← x − v_φ(x, τ) / K, from `noise` at τ = 1 to τ = 0."""
     steps = config.expert.denoising_steps
 
     def step(index: Int[Array, ""], x: ActionChunk) -> ActionChunk:
         time = jnp.full(len(x), 1 - index / steps)
-        return x - velocity(config, weights, prefix, x, time) / steps
+        return x - velocity(config, weights, prefix, x, time, remat) / steps
 
     return jax.lax.fori_loop(0, steps, step, noise)
 

@@ -24,7 +24,8 @@ from egolap.runs.folder import RunFolder
 from egolap.runs.sim_results import SimResult
 from egolap.sim import tasks
 
-# Demonstrations have the layouts below these. Choosing on the layouts that are reported would flatter the choice.
+# Demonstrations have the layouts below these, and RL those above.
+# Choosing on the layouts that are reported would flatter the choice.
 FIRST_SEEDS = {"eval": 1_000_000, "selection": 2_000_000}
 EPISODES_PER_REQUEST = 100
 log = logging.getLogger(__name__)
@@ -35,11 +36,10 @@ def evaluate(
 ) -> dict[str, Any]:
     """Measure a checkpoint's success, by task and in all. The baseline `against` meets the same layouts and noise.
 
-    Unless `config` names its tasks, they are the run's own `sim.tasks`.
+    What `config` does not say of the environment, such as its tasks, is as the run had it.
     """
-    home = RunFolder.holding(manifest.find(run).folder)
-    if home and "tasks" not in config.model_fields_set:
-        config = config.model_copy(update={"tasks": home.info().settings.sim.tasks})
+    if home := RunFolder.holding(manifest.find(run).folder):
+        config = as_in_run(config, home)
     results = measure_all(list(filter(None, (run, against))), config, address)
     *by_task, overall = success.summarise(*(each.episodes for each in results))
     overall.pop("task")
@@ -48,6 +48,11 @@ def evaluate(
         | overall
         | {"control": config.control, "step": results[0].step, "videos": str(results[0].folder)}
     )
+
+
+def as_in_run(config: SimConfig, run: RunFolder) -> SimConfig:
+    """Fill in what `config` does not say of the environment, from a run."""
+    return config.model_copy(update=run.info().settings.environment | config.model_dump(exclude_unset=True))
 
 
 def measure_all(runs: Sequence[files.PathLike], config: SimConfig, address: str = "") -> list[SimResult]:
@@ -74,7 +79,8 @@ def measure(
 
     The suite's results are not measured twice. Those of a user's environment are, since it may have changed.
     """
-    folder, names = sim_results.place(home, checkpoint.weights_digest, purpose, config), tasks.select(config.tasks)
+    policy = f"{checkpoint.weights_digest} in {checkpoint.metadata.model.expert.denoising_steps} steps"
+    folder, names = sim_results.place(home, policy, purpose, config), tasks.select(config.tasks)
     if (folder / sim_results.EPISODES).exists() and all(map(tasks.is_builtin, names)):
         return sim_results.read(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -88,9 +94,10 @@ def measure(
         for name in names
         for first in range(0, len(seeds), EPISODES_PER_REQUEST)
     ]
+    own = SimConfig.model_validate(config.model_dump(include=set(SimConfig.model_fields)))  # without a run's keys
     spec = FleetSpec(
         name="worker",
-        role=Role(EpisodeRunner, (str(checkpoint.folder), SimConfig.model_validate(sim_results.settings_of(config)))),
+        role=Role(EpisodeRunner, (str(checkpoint.folder), own)),
         size=min(len(requests), config.workers) if backend.remote and config.workers else 1,
         deadline_seconds=settings.step_seconds,
     )
@@ -98,5 +105,7 @@ def measure(
     with Fleet(backend, settings, spec) as fleet:
         done = tqdm(fleet.map(EpisodeRunner.run, requests), "tasks", len(requests), disable=None, leave=False)
         outcomes = [vars(each) for reply in done for each in reply]
-    outcomes.sort(key=lambda each: (names.index(each["task"]), each["seed"]))
+    for each in outcomes:
+        if each["error"]:
+            log.warning("%(task)s broke twice with the seed %(seed)d, which counts as a failure: %(error)s", each)
     return sim_results.write(folder, checkpoint.step, purpose, config, outcomes)

@@ -1,4 +1,4 @@
-"""The loop that both training commands share: steps, the log, checkpoints, signals and learner restarts."""
+"""The loop that all training commands share: steps, the log, checkpoints, signals and learner restarts."""
 
 import abc
 import collections
@@ -114,7 +114,7 @@ class Job(abc.ABC):
         config, folder = self.config, self.run.folder
         return LearnerSetup(
             run=str(folder.path),
-            data=str(self.run.dataset.location),
+            data=str(self.run.data.location) if self.run.data else "",
             start=str(folder.start) if folder.info().start_digest else None,
             resume=str(resume.folder) if resume else None,
             metadata=self.run.metadata,
@@ -140,7 +140,7 @@ class Job(abc.ABC):
                 for step in range(done + 1, config.steps + 1):
                     self.heartbeat()
                     metrics = self.step(step)
-                    if config.due(step, config.validation.every) and len(self.run.dataset.validation):
+                    if config.due(step, config.validation.every) and self._has_validation():
                         metrics |= self._validate(step)
                     self.run.check_lock()
                     now = time.monotonic()
@@ -165,11 +165,15 @@ class Job(abc.ABC):
                 raise
         self.learner.call("wait")
 
+    def _has_validation(self) -> bool:
+        return self.run.data is not None and len(self.run.data.validation) > 0
+
     def _can_validate_start(self) -> bool:
         """Whether the learner's first weights are the start as it would be served, and not yet adapted to the data."""
-        start, data = self._selection.start, self.run.dataset
-        if not (start and self.config.validation.every and len(data.validation)):
+        start = self._selection.start
+        if not (start and self.config.validation.every and self._has_validation()):
             return False
+        data = self.run.dataset
         theirs, ours = (each.processor(data, trained_on=True).robots for each in (start.metadata, self.run.metadata))
         return all(robot.normalises_like(theirs[name]) for name, robot in ours.items())
 

@@ -30,12 +30,21 @@ class Requirements[Config: JobConfig](abc.ABC):
 
     @abc.abstractmethod
     def metadata(
-        self, config: Config, data: Mixture, source: Checkpoint | None, earlier: RunFolder | None, trained_on: bool
+        self,
+        config: Config,
+        data: Mixture | None,
+        source: Checkpoint | None,
+        earlier: RunFolder | None,
+        trained_on: bool,
     ) -> ModelMetadata:
         """Check that the job can go on from `source`, and give the metadata of the checkpoints it will save.
 
         `earlier` is the run that is resumed or forked. `trained_on` says that it was training on this very data.
         """
+
+    def needs_data(self, config: Config) -> bool:
+        """Whether the job reads a dataset. If not, `metadata` is given None."""
+        return True
 
     def code_digest(self, config: Config) -> str:
         """Identifies the user's own code that the result depends on."""
@@ -51,10 +60,16 @@ class OpenRun[Config: JobConfig]:
 
     folder: RunFolder
     config: Config  # with what the run remembers
-    dataset: Mixture
+    data: Mixture | None
     metadata: ModelMetadata
     finished: bool
     check_lock: Callable[[], None]
+
+    @property
+    def dataset(self) -> Mixture:
+        """The data of a job that needs some."""
+        assert self.data is not None
+        return self.data
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +78,8 @@ class _Plan[Config: JobConfig]:
 
     config: Config
     start: Checkpoint | None
-    data: Mixture | None  # None if it is yet to be simulated
+    data: Mixture | None  # None if none is needed, or if it is yet to be simulated
+    simulates: bool = False
     parent: RunFolder | None = None
     fork_point: Checkpoint | None = None
     fork: Fork | None = None
@@ -80,15 +96,15 @@ def open_run[Config: JobConfig](
     """Lock the run at `out`, which is begun unless it exists."""
     run = RunFolder(out)
     run.check_usable()
-    tasks.select(config.sim.tasks)
+    tasks.select(config.selection.tasks)
     plan = metadata = None
     if run.exists():
         settings.for_resume(config, run)  # refuses before the wait for the lock
     else:
-        plan = _plan_fork(config, init, fork) if fork else _plan_start(config, needs, run, init)
+        plan = _plan_fork(config, needs, init, fork) if fork else _plan_start(config, needs, run, init)
         _check_outside(run, plan)
         tracking.check_available(plan.config.wandb)
-        metadata = _initial_metadata(plan, needs, plan.data) if plan.data else None
+        metadata = None if plan.simulates else _initial_metadata(plan, needs, plan.data)
     run.path.mkdir(parents=True, exist_ok=True)
     with lock.hold(run.path) as check_lock:
         if plan and not run.exists():  # another job may have begun it since
@@ -115,7 +131,9 @@ def _plan_start[Config: JobConfig](
 ) -> _Plan[Config]:
     init = init or needs.default_start(config)
     start = manifest.find(init) if init else None
-    origin = RunFolder.holding(start.folder) if start else None
+    if not needs.needs_data(config):
+        return _Plan(config=config, start=start, data=None)
+    origin = _run_with_data(start)
     can_simulate = config.simulated_episodes and files.is_local(run.path)
     if config.data:
         data = _given_data(config)
@@ -125,7 +143,12 @@ def _plan_start[Config: JobConfig](
         data = None
     else:
         raise UserError(NO_DATA)
-    return _Plan(config=config, start=start, data=data)
+    return _Plan(config=config, start=start, data=data, simulates=data is None)
+
+
+def _run_with_data(start: Checkpoint | None) -> RunFolder | None:
+    origin = RunFolder.holding(start.folder) if start else None
+    return origin if origin and origin.info().data_digest else None
 
 
 def _asks_for_other_demonstrations(config: JobConfig, origin: RunFolder) -> bool:
@@ -135,16 +158,20 @@ def _asks_for_other_demonstrations(config: JobConfig, origin: RunFolder) -> bool
     return other_tasks or any(settings.is_given(config, key) for key in ("simulated_episodes", "simulated_tasks"))
 
 
-def _plan_fork[Config: JobConfig](given: Config, init: files.PathLike | None, fork: files.PathLike) -> _Plan[Config]:
+def _plan_fork[Config: JobConfig](
+    given: Config, needs: Requirements[Config], init: files.PathLike | None, fork: files.PathLike
+) -> _Plan[Config]:
     checkpoint = manifest.find(fork, state=True)
     parent = RunFolder(checkpoint.folder.parent.parent)
     config, changed = settings.for_fork(given, parent)
     if config.steps <= checkpoint.step:  # the parent has come to its end, so the command's own is meant
-        config = config.model_copy(update={"steps": given.steps})
+        config = config.with_budget_of(given)
     if config.steps <= checkpoint.step:
-        raise UserError(f"steps is {config.steps}, but the fork begins after step {checkpoint.step}; raise it")
-    data = _given_data(config) if _gives_data(given, parent) else parent.dataset()
-    if data.digest != parent.info().data_digest:
+        raise UserError(f"{config.budget}, but the fork begins after step {checkpoint.step}; raise it")
+    data = None
+    if needs.needs_data(config):
+        data = _given_data(config) if _gives_data(given, parent) else parent.dataset()
+    if _digest(data) != parent.info().data_digest:
         changed["data_digest"] = parent.info().data_digest[:8]
     return _Plan(
         config=config,
@@ -166,10 +193,11 @@ def _check_outside(run: RunFolder, plan: _Plan) -> None:
 
 
 def _initial_metadata[Config: JobConfig](
-    plan: _Plan[Config], needs: Requirements[Config], data: Mixture
+    plan: _Plan[Config], needs: Requirements[Config], data: Mixture | None
 ) -> ModelMetadata:
-    data.verify()
-    same_data = plan.parent is not None and plan.parent.info().data_digest == data.digest
+    if data:
+        data.verify()
+    same_data = plan.parent is not None and plan.parent.info().data_digest == _digest(data)
     return needs.metadata(plan.config, data, plan.fork_point or plan.start, plan.parent, same_data)
 
 
@@ -183,9 +211,11 @@ def _begin[Config: JobConfig](
 ) -> OpenRun[Config]:
     run.begin()
     config = plan.config.model_copy(update={"data": str(plan.data.location) if plan.data else ""})
-    data = plan.data or Mixture(simulated(run.simulated_data, config.simulated_episodes, config.simulated_tasks))
+    data = plan.data
+    if plan.simulates:
+        data = Mixture(simulated(run.simulated_data, config.simulated_episodes, config.simulated_tasks))
     metadata = metadata or _initial_metadata(plan, needs, data)
-    if not plan.parent:
+    if data and not plan.parent:
         config = _judged_on_own_tasks(config, data)
     record: dict[str, Any] = {"data_order": DataOrder.for_seed(config.seed)}
     if plan.start:
@@ -198,7 +228,7 @@ def _begin[Config: JobConfig](
         command=config.COMMAND,
         config=config.model_dump(),
         sources=given.provenance.sources,
-        data_digest=data.digest,
+        data_digest=_digest(data),
         code_digest=needs.code_digest(config),
         **record,
     )
@@ -206,7 +236,7 @@ def _begin[Config: JobConfig](
     return OpenRun(
         folder=run,
         config=config,
-        dataset=Mixture(data.location, config.validation_episodes),
+        data=Mixture(data.location, config.validation_episodes) if data else None,
         metadata=metadata,
         finished=False,
         check_lock=check_lock,
@@ -216,7 +246,7 @@ def _begin[Config: JobConfig](
 def _judged_on_own_tasks[Config: JobConfig](config: Config, data: Mixture) -> Config:
     """Unless `sim.tasks` is given, make it what simulated data demonstrates. Success elsewhere would choose wrongly."""
     names = list(dict.fromkeys(name for dataset in data.sets.values() for name in dataset.simulated_tasks))
-    if not names or "tasks" in config.sim.model_fields_set:
+    if not names or "tasks" in config.selection.model_fields_set:
         return config
     return config.model_copy(update={"sim": config.sim.model_copy(update={"tasks": names})})
 
@@ -262,12 +292,9 @@ def _reopen[Config: JobConfig](
     config, info = settings.for_resume(given, run), run.info()
     tracking.check_available(config.wandb)
     start = _own_start(run, init)
-    data = _given_data(config) if _gives_data(given, run) else _own_data(run, config)
-    if data.digest != info.data_digest:
-        raise UserError(f"data: {data.location} is not the set that {run.path} was run on; give that, or --fork")
-    data.verify()
+    data = _data_of_resumed(given, config, run) if needs.needs_data(config) else None
     if (saved := manifest.saved_steps(run.path)) and saved[-1] > config.steps:
-        raise UserError(f"steps is {config.steps}, but {run.path} has reached step {saved[-1]}; raise it")
+        raise UserError(f"{config.budget}, but {run.path} has reached step {saved[-1]}; raise it")
     code_digest = needs.code_digest(config)
     if info.code_digest not in ("", code_digest):
         raise UserError(
@@ -282,15 +309,16 @@ def _reopen[Config: JobConfig](
     metadata = needs.metadata(config, data, newest or start, run, trained_on)
 
     settings.report(given, config, run)
-    own = files.is_inside(data.location, run.simulated_data) and not info.config["data"]
-    config = config.model_copy(update={"data": "" if own else str(data.location)})
+    if data:
+        own = files.is_inside(data.location, run.simulated_data) and not info.config["data"]
+        config = config.model_copy(update={"data": "" if own else str(data.location)})
     changes = {"config": config.model_dump(), "sources": given.provenance.sources, "code_digest": code_digest}
     run.write_info(info.model_copy(update=changes))
     finished = newest is not None and newest.step == config.steps
     return OpenRun(
         folder=run,
         config=config,
-        dataset=Mixture(data.location, config.validation_episodes),
+        data=Mixture(data.location, config.validation_episodes) if data else None,
         metadata=metadata,
         finished=finished,
         check_lock=check_lock,
@@ -311,6 +339,18 @@ def _own_start(run: RunFolder, init: files.PathLike | None) -> Checkpoint | None
 def _holds_weights(location: files.PathLike, digest: str) -> bool:
     """Whether a checkpoint has these weights; or a run, as its best or its newest."""
     return any(manifest.find(location, best=best).weights_digest == digest for best in (True, False))
+
+
+def _data_of_resumed(given: JobConfig, config: JobConfig, run: RunFolder) -> Mixture:
+    data = _given_data(config) if _gives_data(given, run) else _own_data(run, config)
+    if data.digest != run.info().data_digest:
+        raise UserError(f"data: {data.location} is not the set that {run.path} was run on; give that, or --fork")
+    data.verify()
+    return data
+
+
+def _digest(data: Mixture | None) -> str:
+    return data.digest if data else ""
 
 
 def _own_data(run: RunFolder, config: JobConfig) -> Mixture:

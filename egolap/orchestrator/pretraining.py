@@ -47,11 +47,12 @@ class PretrainRequirements(Requirements[PretrainConfig]):
     def metadata(
         self,
         config: PretrainConfig,
-        data: Mixture,
+        data: Mixture | None,
         source: Checkpoint | None,
         earlier: RunFolder | None,
         trained_on: bool,
     ) -> ModelMetadata:
+        assert data is not None
         if config.target.grounded:
             initial.check_grounded(data)
         codes = _action_tokenizer(config, earlier).size if config.target.codec else 0

@@ -52,12 +52,21 @@ class RlRequirements(Requirements[RlConfig]):
     def default_start(self, config: RlConfig) -> files.PathLike | None:
         raise UserError(f"{config.COMMAND.upper()} starts from a pre-trained model; pass --init CHECKPOINT")
 
+    def needs_data(self, config: RlConfig) -> bool:
+        return self._algorithm.needs_data(config)
+
     def metadata(
-        self, config: RlConfig, data: Mixture, source: Checkpoint | None, earlier: RunFolder | None, trained_on: bool
+        self,
+        config: RlConfig,
+        data: Mixture | None,
+        source: Checkpoint | None,
+        earlier: RunFolder | None,
+        trained_on: bool,
     ) -> ModelMetadata:
         assert source is not None
         self._algorithm.check(config, data, source, trained_on)
-        return source.metadata.having_seen(data)
+        metadata = self._algorithm.metadata(config, source.metadata)
+        return metadata.having_seen(data) if data else metadata
 
     def code_digest(self, config: RlConfig) -> str:
         name = wire.qualified_name(self._algorithm)
@@ -72,7 +81,7 @@ class RlJob(Job):
 
     def __init__(self, algorithm: type[Algorithm], config: RlConfig, run: OpenRun, backend: Backend) -> None:
         super().__init__(config, run, backend, algorithm.PROGRESS)
-        context = RunContext(config=config, folder=run.folder, data=run.dataset, metadata=run.metadata, backend=backend)
+        context = RunContext(config=config, folder=run.folder, data=run.data, metadata=run.metadata, backend=backend)
         self._algorithm = algorithm(context)
         self._actor = self._algorithm.actor()
         spec = FleetSpec(

@@ -27,9 +27,9 @@ class Selection:
     def __init__(self, run: OpenRun, backend: Backend) -> None:
         self._run, self._config, self._backend = run, run.config, backend
         self._best = run.folder.path / manifest.BEST
-        self.start = heldout.comparable_start(run.folder, run.metadata, run.dataset)
+        self.start = heldout.comparable_start(run.folder, run.metadata, run.data)
         self._by_success = run.config.sim.every > 0
-        can_validate = run.dataset.has_validation_episodes and run.metadata.has_expert
+        can_validate = run.data and run.data.has_validation_episodes and run.metadata.has_expert
         self._every = run.config.sim.every or (run.config.validation.every if can_validate else 0)
         if not run.config.keep_best:
             self._every = 0
@@ -86,7 +86,9 @@ class Selection:
         from egolap.orchestrator import closed_loop  # only this needs Gymnasium
 
         config, home = self._config, self._run.folder.path
-        return closed_loop.measure(self._backend, config.cluster, checkpoint, config.sim, home, "selection").episodes
+        return closed_loop.measure(
+            self._backend, config.cluster, checkpoint, config.selection, home, "selection"
+        ).episodes
 
     def _file(self, step: int) -> epath.Path:
         return records.validation_file(self._run.folder, step, self._config.validation.observations)

@@ -68,6 +68,8 @@ class RunFolder:
     def dataset(self) -> Mixture:
         """Opens the data that the run was trained on. It is known by its content, so it may have moved."""
         info = self.info()
+        if not info.data_digest:
+            raise UserError(f"{self.path} was run without a dataset; pass --data, or judge it in simulation with --sim")
         recorded = Path(info.settings.data or self.simulated_data)
         for place in self._places_of(recorded):
             with contextlib.suppress(UserError, OSError):

@@ -11,6 +11,7 @@ import pydantic
 from egolap.config.base import Settings
 from egolap.config.jobs import GrpoConfig, JobConfig, PretrainConfig, RlConfig
 from egolap.config.provenance import Sources
+from egolap.config.task_rl import TaskRlConfig
 
 FORMAT = 2
 
@@ -47,6 +48,7 @@ class RunInfo(Settings):
     config: dict[str, Any]
     sources: Sources | None = None
     data_digest: str
+    """Empty if the run reads no dataset."""
     data_order: DataOrder
     code_digest: str = ""
     """Of the user's own code that decides the result, such as a reward function."""
@@ -61,7 +63,7 @@ class RunInfo(Settings):
     @property
     def settings(self) -> JobConfig:
         """The config. Of an algorithm from outside the package, only what it shares with GRPO, or with all RL runs."""
-        for schema in (PretrainConfig, GrpoConfig):
+        for schema in (PretrainConfig, GrpoConfig, TaskRlConfig):
             if self.command == schema.COMMAND:
                 return schema.model_validate(self.config)
         with contextlib.suppress(KeyError, pydantic.ValidationError):  # unless it lacks or redefines one of GRPO's keys

@@ -9,7 +9,8 @@ from egolap.config.jobs import JobConfig
 from egolap.errors import UserError
 from egolap.runs.folder import RunFolder
 
-FIXED_IN_FORKS = ("model", "conventions", "lora", "target")
+CRITIC_SHAPE = ("critic.width", "critic.ensemble", "critic.privileged", "env.tasks", "env.embodiment")
+FIXED_IN_FORKS = ("model", "conventions", "lora", "target", "train", "method", "episodes_per_step", *CRITIC_SHAPE)
 DERIVED = ("data", "sim.tasks")  # a run works these out, unless they are given
 log = logging.getLogger(__name__)
 

@@ -31,12 +31,12 @@ class SimResult(NamedTuple):
 
 def settings_of(config: SimConfig) -> dict[str, Any]:
     """Returns the settings that a result depends on."""
-    return config.model_dump(include=set(SimConfig.model_fields) - {"workers"})
+    return config.model_dump(include=set(SimConfig.model_fields) - {"workers", "python", "seconds"})
 
 
-def place(home: epath.Path, weights_digest: str, purpose: str, config: SimConfig) -> epath.Path:
-    """Returns a result's folder, which is named by a hash of the weights, the purpose and the settings."""
-    return home / FOLDER / xxhash.xxh3_64_hexdigest(json.dumps([weights_digest, purpose, settings_of(config)]).encode())
+def place(home: epath.Path, policy: str, purpose: str, config: SimConfig) -> epath.Path:
+    """Returns a result's folder, which is named by a hash of the policy's identity, the purpose and the settings."""
+    return home / FOLDER / xxhash.xxh3_64_hexdigest(json.dumps([policy, purpose, settings_of(config)]).encode())
 
 
 def write(

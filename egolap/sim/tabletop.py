@@ -83,7 +83,8 @@ class Tabletop(gymnasium.Env):
         self._update_kinematics()
         self.instruction = self.task.instruction.format(*self.colours)
         self.nearer_arms = [int(y < 0) for y in self.things[:, 1]]  # for each thing: 0 is left, and 1 right
-        return self.observe(), {"success": False, "progress": 0.0}
+        stages = [self.stage(index) for index in range(len(self.task.goals))]
+        return self.observe(), {"success": False, "progress": 0.0, "privileged": self._privileged(stages)}
 
     def step(self, action: Float[np.ndarray, " 20"]) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """Moves both arms towards `action` for one step. The reward is 1 on success, which ends the episode."""
@@ -100,7 +101,10 @@ class Tabletop(gymnasium.Env):
         success = self._steps_at_goal >= SUCCESS_STEPS
         truncated = not success and self._steps >= self.task.max_steps
         progress = 1.0 if success else float(self._best_stages.clip(0, 0.9).mean())
-        return self.observe(), float(success), success, truncated, {"success": success, "progress": progress}
+        info: dict[str, Any] = {"success": success, "progress": progress}
+        if self.looking or success or truncated:
+            info["privileged"] = self._privileged(stages)
+        return self.observe(), float(success), success, truncated, info
 
     def render(self) -> Any:
         """Renders the base camera at the size of a video's frame."""
@@ -169,6 +173,23 @@ class Tabletop(gymnasium.Env):
             return 2 / 3
         distance = np.linalg.norm(self.arms[:, :3] - position, axis=1).min()
         return 1 / 3 if distance < 0.05 else 0
+
+    def _privileged(self, stages: list[float]) -> Float[np.ndarray, " features"]:
+        """Describes the true state for a critic, in numbers of about unit size. A policy never sees it.
+
+        It is about the first thing that is not yet at its goal. The offsets from each gripper to the thing, and from
+        there to its destination, come at two scales, since both centimetres and decimetres matter.
+        """
+        index = next((index for index, stage in enumerate(stages) if stage < 1), len(stages) - 1)
+        (x, y, z, yaw), destination = self.things[index], self.destination(index)
+        position = self.things[index, :3]
+        offsets = np.vstack([position - self.arms[:, :3], destination.position - position if destination else [0] * 3])
+        nearness = 2 * np.exp(-np.linalg.norm(offsets, axis=1) / 0.04)
+        heights, yaws, openings = self.arms[:, 2:].T
+        arms = [10 * heights - 1, np.sin(4 * (yaw - yaws)), yaws, 3 * openings - 2]
+        thing = [self.holds(0, index), self.holds(1, index), 10 * x - 3.5, 4 * y, 15 * z]
+        order = [stages[index], index, len(stages) - 1 - index]
+        return np.concatenate([5 * offsets.ravel(), np.tanh(offsets.ravel() / 0.03), nearness, *arms, thing, order])
 
     @property
     def _arm_joints(self) -> Float[np.ndarray, "2 6"]:

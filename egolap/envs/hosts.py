@@ -1,0 +1,121 @@
+"""Where environments run: the suite's in this process, and a user's module in a child that may crash or hang."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import weakref
+from typing import Any
+
+from egolap.envs import host
+from egolap.errors import UserError
+from egolap.sim import tasks
+
+START_SECONDS = 120  # for a new child's first call, which imports the simulator
+# By `runpy`, since running the file would put its folder, with modules such as `video`, on the user's path.
+RUN_HOST = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
+
+
+class EnvironmentLostError(Exception):
+    """The child process crashed or hung, in the episode of this slot. All its episodes are lost."""
+
+    def __init__(self, slot: int, reason: str) -> None:
+        super().__init__(reason)
+        self.slot = slot
+
+
+class ChildHost:
+    """A `host.Host` in a process of its own, in which every call has a deadline."""
+
+    def __init__(self, python: str, seconds: float) -> None:
+        self._seconds, self._next_seconds = seconds, max(seconds, START_SECONDS)
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self._connection, theirs = multiprocessing.Pipe()
+        same_path = {} if python else {"PYTHONPATH": os.pathsep.join(sys.path)}
+        command = [python or sys.executable, "-c", RUN_HOST, host.__file__, str(theirs.fileno()), str(os.getpid())]
+        with theirs:
+            try:
+                process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=self._output,
+                    stderr=self._output,
+                    pass_fds=[theirs.fileno()],
+                    env=os.environ | same_path,
+                    start_new_session=True,  # Ctrl-C is for the job, which first saves
+                )
+            except OSError as error:
+                raise UserError(f"cannot run the environments' interpreter {python}: {error.strerror}") from None
+        self._process = process
+        self.kill = weakref.finalize(self, _kill, process, self._connection, self._output)
+
+    def call(self, method: str, slot: int, *arguments: Any) -> dict[str, Any]:
+        """Call a method of the host for an episode's slot."""
+        seconds, self._next_seconds = self._next_seconds, self._seconds
+        try:
+            self._connection.send_bytes(pickle.dumps((method, (slot, *arguments)), host.PICKLE_PROTOCOL))
+            if not self._connection.poll(seconds):
+                raise EnvironmentLostError(slot, f"it gave no answer within {seconds:g} s")
+            reply = self._connection.recv()
+        except (EOFError, OSError):
+            raise EnvironmentLostError(slot, self._cause_of_death()) from None
+        if isinstance(reply, str):
+            raise host.ContractError(reply)
+        return reply
+
+    def _cause_of_death(self) -> str:
+        """The signal that ended the child, or else the last line that it printed."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            if (status := self._process.wait(self._seconds)) < 0:
+                return f"it was ended by {signal.Signals(-status).name}"
+        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 1000))
+        return self._output.read().decode(errors="replace").strip().rpartition("\n")[2] or "it exited"
+
+
+class Hosts:
+    """Starts and steps episodes of any task. `python` is the interpreter of users' environments."""
+
+    def __init__(self, python: str, seconds: float) -> None:
+        self._python, self._seconds = python, seconds
+        self._here = host.Host()
+        self._child: ChildHost | None = None
+
+    def reset(self, slot: int, task: str, seed: int) -> dict[str, Any]:
+        """Start an episode; see `Host.reset`."""
+        env_id, options = task, {}
+        if tasks.is_builtin(task):
+            name, options["look"] = tasks.split_look(task)
+            env_id = f"egolap.sim.tabletop:{name}-v0"
+        return self._call("reset", slot, task, task, env_id, options, seed)
+
+    def step(self, slot: int, task: str, actions: list[list[float]], is_last: bool, film: bool) -> dict[str, Any]:
+        """Take a chunk of actions; see `Host.step`."""
+        return self._call("step", slot, task, actions, is_last, film)
+
+    def close(self) -> None:
+        """End every episode and environment. Later calls begin anew."""
+        self._here.close()
+        if self._child:
+            self._child.kill()
+        self._here, self._child = host.Host(), None
+
+    def _call(self, method: str, slot: int, task: str, *arguments: Any) -> dict[str, Any]:
+        try:
+            if ":" not in task:  # an id without a module is registered in this process alone
+                return getattr(self._here, method)(slot, *arguments)
+            self._child = self._child or ChildHost(self._python, self._seconds)
+            return self._child.call(method, slot, *arguments)
+        except host.ContractError as error:
+            raise UserError(str(error)) from None
+
+
+def _kill(process: subprocess.Popen, *files: Any) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    for file in files:
+        file.close()
