@@ -10,7 +10,7 @@ from commands import here
 from PIL import Image
 
 from egolap.data.mixture import Mixture
-from egolap.envs import runner
+from egolap.envs.hosts import Hosts
 from egolap.errors import UserError
 from egolap.sim import demonstrations, tasks
 from egolap.sim.looks import LOOKS, SEEN_LOOKS
@@ -76,7 +76,7 @@ def test_the_seed_picks_among_the_seen_looks_whichever_task_has_its_turn():
 
 
 def test_looks_reach_evaluation_and_simulated_sets(tmp_path):
-    red, _, blue = np.median(runner.make("pick-can@slate").reset(seed=0)[0]["images"]["base"], axis=(0, 1))
+    red, _, blue = np.median(Hosts("", 1).reset(0, "pick-can@slate", 0)["images"]["base"], axis=(0, 1))
     assert blue > red  # the standard table is brown
 
     reds = []

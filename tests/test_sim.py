@@ -229,7 +229,7 @@ def test_language_control_moves_the_arm_as_the_words_say(sft, tmp_path, monkeypa
 
 
 def test_grpo_keeps_its_best_checkpoint_and_trains_as_before(grpo, unbroken, tmp_path):
-    sim = ["sim.every=2", "sim.tasks=test_sim:Novelty-v0", "sim.episodes=8", "sim.batch=8", "fleet.actors=0"]
+    sim = ["sim.every=2", "sim.tasks=Novelty-v0", "sim.episodes=8", "sim.batch=8", "fleet.actors=0"]
     here(*grpo, "--out", tmp_path, *sim, "steps=4")
     here(*grpo, "--out", tmp_path, *sim)
     assert outcome(tmp_path) == outcome(unbroken())

@@ -22,6 +22,7 @@ OTHERS = {
     "loader": "data:loading",
     "startup": "startup:measure",
     "fleet": "fleet:measure",
+    "rl": "task_rl:measure",
     "report": "report:measure",
 }
 NOT_IN_ALL = ("bench-paper", "trained", "prepare")  # they need a GPU, or your recordings

@@ -1,16 +1,20 @@
 """Roles that only take time, in place of accelerators. They import no JAX, so that many fit on a small machine."""
 
 import time
+from typing import Any
 
 import numpy as np
 
-from egolap.actors.requests import RolloutRequest, SamplerSettings
-from egolap.rollouts import Completions, Group, GroupBatch
+from egolap.actors.requests import EpisodesRequest, ExplorerSettings, RolloutRequest, SamplerSettings
+from egolap.data.observation import ObservationBatch
+from egolap.rollouts import Completions, Group
 from egolap.training import sync
 from egolap.training.sync import WeightUpdate
+from egolap.trajectories import Decisions, Rollout, Trajectory
 
 REQUEST_SECONDS = 1.0
 LEARN_SECONDS = 0.5
+EPISODES_PER_REQUEST, DECISIONS = 4, 12
 WEIGHTS = 1 << 18
 
 
@@ -37,6 +41,36 @@ class TimedSampler:
         return [group] * len(request.observations)
 
 
+class TimedExplorer:
+    """An actor of `rl` that sleeps, and then returns successes with as many bytes as real ones."""
+
+    def __init__(self, settings: ExplorerSettings) -> None:
+        self._settings = settings
+        self._version: sync.Version | None = None
+
+    def load(self, update: WeightUpdate) -> None:
+        """Applies a weight update, as a real actor does."""
+        self._version = sync.decode(update, self._version)
+
+    def rollout(self, request: EpisodesRequest) -> Rollout:
+        """Sleeps, and returns an episode for each plan."""
+        time.sleep(REQUEST_SECONDS)
+        model, shapes, count = self._settings.model, self._settings.shapes, DECISIONS * len(request.plans)
+        outcome: dict = {"success": True, "progress": 1.0, "steps": 3 * DECISIONS, "terminated": True, "error": ""}
+        outcome["features"] = np.zeros((DECISIONS + 1, shapes.features), np.float32)
+        outcome["actions"] = np.zeros((DECISIONS, shapes.columns), np.float32)
+        outcome["rewards"] = np.ones(DECISIONS, np.float32)
+        pixels = np.zeros((count, 3, model.vision.image_size, model.vision.image_size, 3), np.uint8)
+        prompt, chunks = np.ones((count, 32), np.int32), np.zeros((count, *model.expert.chunk), np.float32)
+        observations = ObservationBatch(pixels, np.ones((count, 3), bool), prompt, prompt > 0)
+        return Rollout(
+            trajectories=[Trajectory(task=plan.task, seed=plan.seed, **outcome) for plan in request.plans],
+            decisions=Decisions(observations, np.zeros(count, np.int32), chunks, chunks, chunks),
+            simulation_seconds=REQUEST_SECONDS,
+            policy_seconds=0.0,
+        )
+
+
 class TimedLearner:
     """A learner that sleeps, and then publishes changed weights."""
 
@@ -47,7 +81,7 @@ class TimedLearner:
         """Returns the current weights as a full update."""
         return [sync.encode(self._version)]
 
-    def update(self, step: int, batch: GroupBatch) -> tuple[dict[str, float], WeightUpdate]:
+    def update(self, step: int, batch: Any) -> tuple[dict[str, float], WeightUpdate]:
         """Sleeps, and returns dummy metrics and a weight update."""
         time.sleep(LEARN_SECONDS)
         previous = self._version

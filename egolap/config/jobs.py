@@ -33,7 +33,7 @@ class WandbConfig(Settings):
     """The Weights & Biases project to mirror the log to. Empty turns that off."""
     entity: str = ""
     samples_every: PositiveInt = 50
-    """Steps between tables of completions."""
+    """Steps between tables of completions, or of episodes."""
 
 
 class JobConfig(Command):

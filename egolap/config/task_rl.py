@@ -22,7 +22,7 @@ class TrainingEnvironmentConfig(EnvironmentConfig):
     """Episodes that each of an actor's devices runs together."""
     focus: Share = 0.7
     """The share of episodes that goes to tasks in proportion to their recent failures. The rest is spread evenly."""
-    patience: Annotated[float, Field(ge=0)] = 2
+    patience: Annotated[float, Field(ge=0)] = 1.6
     """Cut an episode short at this many times the length of its task's recent successes. 0 never does."""
 
 
@@ -38,12 +38,12 @@ class SelectionConfig(Settings):
 
 
 class GuidedConfig(Settings):
-    noise: PositiveFloat = 0.12
+    noise: PositiveFloat = 0.08
     """σ of the offset that explores, in normalised actions. Each episode has from 0.3 to 1.6 times this."""
     candidates: PositiveInt = 4
     """Offsets over which the critic's slope is averaged, for each decision."""
-    gain: PositiveFloat = 30
-    """How far a chunk moves, in σ, if one σ would add its whole value. It never moves more than one."""
+    gain: PositiveFloat = 20
+    """How far a chunk moves, in σ, if one σ would add its whole value. It never moves more than 1.5 σ."""
 
 
 class PpoConfig(Settings):
@@ -60,9 +60,9 @@ class CriticConfig(Settings):
     """Read the true state, if every environment gives one. Otherwise the critic reads the trunk's features."""
     width: PositiveInt = 128
     ensemble: PositiveInt = 2
-    discount: Annotated[float, Field(gt=0, le=1)] = 0.96
+    discount: Annotated[float, Field(gt=0, le=1)] = 0.98
     """γ, for each decision."""
-    trace: Share = 0.7
+    trace: Share = 0.85
     """λ, of its targets and of GAE."""
     replay_steps: PositiveInt = 100
     """How many of the latest steps it learns from."""

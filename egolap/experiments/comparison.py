@@ -1,11 +1,12 @@
 """`egolap compare`: which arm of an experiment won, and is that more than noise?"""
 
 import dataclasses
+import functools
 import itertools
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,13 +17,16 @@ from egolap.checkpoints.manifest import Checkpoint
 from egolap.config.base import flatten
 from egolap.config.closed_loop import SimConfig
 from egolap.config.jobs import GrpoConfig
+from egolap.config.task_rl import TaskRlConfig
 from egolap.data import contract
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
 from egolap.evaluation.paired import paired_difference
-from egolap.experiments.metrics import METRICS, Protocol, Values
-from egolap.report import charts, page
+from egolap.experiments.metrics import BY_TASK, METRICS, Protocol, Values
+from egolap.orchestrator import closed_loop
+from egolap.report import charts, page, task_rl
 from egolap.report.validation import Validations
+from egolap.runs import sim_results
 from egolap.runs.folder import RunFolder
 from egolap.runs.settings import within
 
@@ -31,7 +35,7 @@ START = "before RL"
 IGNORED = (
     "seed",
     "simulated_episodes",
-    *(key for key in GrpoConfig.RESULT_NEUTRAL if key != "steps"),
+    *(key for key in (*GrpoConfig.RESULT_NEUTRAL, *TaskRlConfig.RESULT_NEUTRAL) if key != "steps"),
     *GrpoConfig.HARDWARE,
 )
 AXES = {"step": "step", "tokens": "sampled tokens", "seconds": "seconds"}
@@ -43,6 +47,7 @@ CURVES = {
 }
 
 Arms = Mapping[str, Sequence[RunFolder]]
+Points = tuple[list[float], list[float]]
 Measured = Sequence[Mapping[str, Values]]  # each metric, for each run of an arm
 
 
@@ -61,13 +66,19 @@ def compare(
     sim: SimConfig | None = None,
     retrieval: files.PathLike | None = None,
 ) -> dict[str, Any]:
-    """Compare runs. Those that differ only by seed form one arm, and the first run's arm is the baseline."""
+    """Compare runs. Those that differ only by seed form one arm, and the first run's arm is the baseline.
+
+    If any is an `rl` run, they meet in its environments, and on a dataset only if `data` is given.
+    """
     folders = list({os.path.realpath(run.path): run for run in map(RunFolder, runs)}.values())
     if len(folders) < 2:
         raise UserError("compare needs at least two different runs")
-    if not data and len({run.info().data_digest for run in folders}) > 1:
-        raise UserError("these runs used different sets; pass --data DIR, to evaluate them all on one")
-    data = data or folders[0].dataset().location
+    if on_tasks := [run for run in folders if run.info().command == TaskRlConfig.COMMAND]:
+        sim = closed_loop.as_in_run(sim or SimConfig(), on_tasks[0])
+    elif not data:
+        if len({run.info().data_digest for run in folders}) > 1:
+            raise UserError("these runs used different sets; pass --data DIR, to evaluate them all on one")
+        data = folders[0].dataset().location
     protocol = Protocol(data=data, observations=observations, sim=sim, retrieval=retrieval)
     return compare_arms(group_runs(folders), out, protocol)
 
@@ -103,8 +114,8 @@ def compare_arms(
     measured = {name: [next(found) for _ in arm] for name, arm in entries.items()}
 
     baseline = next(iter(entries))
-    episodes = measured[baseline][0]["flow_loss"].episodes
-    if len(set(episodes)) < 2:
+    episodes = measured[baseline][0]["flow_loss"].episodes if protocol.data else np.zeros(0, int)
+    if len(set(episodes)) == 1:
         raise UserError(f"{protocol.data} has one held-out episode, which gives no interval; use a larger set")
     seeds = {name: [_seed(each.run) for each in arm] for name, arm in entries.items()}
     results = []
@@ -118,12 +129,19 @@ def compare_arms(
         for key in METRICS:
             if key in measured[name][0]:
                 result[key] = _cell(key, measured[name], against, seeds[name] == seeds[baseline])
+        by_task = [key for key in measured[name][0] if key.startswith(BY_TASK)]
+        if by_task:
+            result["tasks"] = {
+                key.removeprefix(BY_TASK): float(np.mean([run[key].values for run in measured[name]]))
+                for key in by_task
+            }
         results.append(result)
 
     summary = {"page": str(out), "observations": len(episodes), "episodes": len(set(episodes)), "arms": results}
-    summary["caveats"] = _caveats(arms, Mixture(protocol.data))
+    summary["caveats"] = _caveats(arms, Mixture(protocol.data) if protocol.data else None)
     titles = {key: metric.title for key, metric in METRICS.items() if any(key in result for result in results)}
-    sections = {title: [_overlay(arms, key, axis) for axis in AXES] for key, title in CURVES.items()}
+    sections = _success_curves(arms)
+    sections |= {title: [_overlay(arms, key, axis) for axis in AXES] for key, title in CURVES.items()}
     page.write_page("compare.html", out, sections, title="Comparison", result=summary, metrics=titles)
     return summary
 
@@ -171,12 +189,14 @@ def _seed(run: RunFolder) -> int:
     return run.info().settings.seed
 
 
-def _caveats(arms: Arms, data: Mixture) -> list[str]:
+def _caveats(arms: Arms, data: Mixture | None) -> list[str]:
     """What a reader must know to trust the table."""
     single = [json.dumps(name, ensure_ascii=False) for name, runs in arms.items() if len(set(map(_seed, runs))) == 1]
     if len(single) >= max(3, len(arms)):
         single = ["Each arm"]
     caveats = [f"{name} has one seed, so its interval leaves out chance in training." for name in single]
+    if not data:
+        return caveats
     scales = set()
     for runs in arms.values():
         embodiments = manifest.find(runs[0].path).metadata.embodiments
@@ -187,17 +207,43 @@ def _caveats(arms: Arms, data: Mixture) -> list[str]:
     return caveats
 
 
+def _success_curves(arms: Arms) -> dict[str, list[charts.Chart]]:
+    """Chart the `rl` runs' success against what they have spent."""
+
+    def curve(served: bool, axis: str, run: RunFolder) -> Points:
+        if run.info().command != TaskRlConfig.COMMAND:
+            return [], []
+        if served:
+            return task_rl.served_curve(run.rows(), sim_results.read_all(run.path), axis)
+        return task_rl.training_curve(run.rows(), axis)
+
+    titles = {"Success as served, on layouts kept for choosing": True, "Success in training": False}
+    return {
+        title: [_lines(arms, functools.partial(curve, served, axis), axis) for axis in task_rl.SPENDING]
+        for title, served in titles.items()
+    }
+
+
 def _overlay(arms: Arms, key: str, axis: str) -> charts.Chart:
-    """Chart a logged metric against what was spent, with a line for each run in its arm's colour."""
+    """Chart a logged metric against what was spent."""
+
+    def curve(run: RunFolder) -> Points:
+        rows = [Validations(run).row(0), *run.rows()]
+        spent = [row["step"] for row in rows] if axis == "step" else np.cumsum([row.get(axis, 0) for row in rows])
+        known = [
+            i for i, row in enumerate(rows) if row.get(key) is not None and spent[-1]
+        ]  # pre-training has no tokens
+        return [spent[i] for i in known], [rows[i][key] for i in known]
+
+    return _lines(arms, curve, AXES[axis])
+
+
+def _lines(arms: Arms, curve: Callable[[RunFolder], Points], axis: str) -> charts.Chart:
+    """Chart a line for each run, in its arm's colour."""
     lines = []
     for index, (name, runs) in enumerate(arms.items()):
-        style = {"color": charts.COLOURS[index % len(charts.COLOURS)], "width": 1.5}
         for run in runs:
-            rows = [Validations(run).row(0), *run.rows()]
-            spent = [row["step"] for row in rows] if axis == "step" else np.cumsum([row.get(axis, 0) for row in rows])
-            known = [i for i, row in enumerate(rows) if row.get(key) is not None]
-            if known and spent[-1]:  # pre-training samples no tokens
-                x, y = [spent[i] for i in known], [rows[i][key] for i in known]
-                lines.append(charts.line(name, x, y, showlegend=run is runs[0], line=style, legendgroup=index))
-    layout = charts.axes(AXES[axis]) | {"hovermode": "closest", "height": 250}
-    return charts.Chart(f"By {AXES[axis]}", "", lines, layout)
+            x, y = curve(run)
+            style = {"showlegend": run is runs[0], "line": charts.line_style(index), "legendgroup": index}
+            lines += [charts.line(name, x, y, **style)] if x else []
+    return charts.Chart(f"By {axis}", "", lines, charts.axes(axis) | {"hovermode": "closest", "height": 250})

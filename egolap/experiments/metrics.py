@@ -25,6 +25,7 @@ class Metric(NamedTuple):
     higher_is_better: bool = False
 
 
+BY_TASK = "success/"  # and then a task's name, for the success in that task alone
 METRICS = {
     "success": Metric("Success in simulation", True),
     "progress": Metric("Progress in simulation", True),
@@ -52,7 +53,7 @@ class Values(NamedTuple):
 class Protocol:
     """How each run is measured."""
 
-    data: files.PathLike
+    data: files.PathLike | None  # None leaves only the simulation
     observations: int
     sim: SimConfig | None = None
     retrieval: files.PathLike | None = None  # a mixture of robots and people
@@ -61,7 +62,9 @@ class Protocol:
         """Measure one checkpoint of each run by every metric that applies to it."""
         results = []
         for run, checkpoint in zip(runs, checkpoints, strict=True):
-            metrics = _held_out_values(heldout.measure_once(run, checkpoint, self.data, self.observations))
+            metrics = {}
+            if self.data:
+                metrics |= _held_out_values(heldout.measure_once(run, checkpoint, self.data, self.observations))
             if self.retrieval:
                 metrics |= _retrieval(run, checkpoint, self.retrieval, min(self.observations, retrieval.OBSERVATIONS))
             results.append(metrics)
@@ -71,6 +74,11 @@ class Protocol:
                 layouts = np.array([each["seed"] for each in result.episodes])  # much the same in all tasks of a seed
                 for key in ("success", "progress"):
                     metrics[key] = Values(np.array([float(each[key]) for each in result.episodes]), layouts)
+                tasks = np.array([each["task"] for each in result.episodes])
+                for task in dict.fromkeys(tasks.tolist()):
+                    metrics[f"{BY_TASK}{task}"] = Values(
+                        metrics["success"].values[tasks == task], layouts[tasks == task]
+                    )
         return results
 
 

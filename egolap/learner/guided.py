@@ -23,6 +23,7 @@ from egolap.training.mesh import Mesh
 from egolap.trajectories import Decisions, TaskBatch
 
 LEAST_VALUE = 0.2  # added to a state's value, so that the critic's noise is not magnified where all seems lost
+FURTHEST = 1.5  # in σ; the critic knows little beyond where the actors have explored
 UNEXECUTED_WEIGHT = 0.1  # of a row that the robot never gets to; it only has to stay in line with the others
 
 
@@ -33,10 +34,10 @@ def improvement(
     actions: Float[Array, "B columns"],
     epsilon: Float[Array, "B candidates columns"],
 ) -> Float[Array, "B columns"]:
-    """Computes the offset by which each action improves, within one σ of where the critic has data.
+    """Computes the offset by which each action improves.
 
         g = σ mean_i ∇_a A(s, a + σ ε_i) / (|V(s)| + LEAST_VALUE)
-        offset = σ clip_norm(gain · g, 1)
+        offset = σ clip_norm(gain · g, FURTHEST)
 
     Dividing by the value climbs the logarithm of success, so a hard task gets as much of a push as an easy one.
     """
@@ -47,7 +48,7 @@ def improvement(
     slopes = jax.vmap(jax.grad(total_advantage), in_axes=1)(actions[:, None] + config.noise * epsilon)
     values = critic.value(weights, features).mean(0)[:, None]
     direction = config.gain * config.noise * slopes.mean(0) / (jnp.abs(values) + LEAST_VALUE)
-    return config.noise * direction / jnp.maximum(1, jnp.linalg.norm(direction, axis=-1, keepdims=True))
+    return config.noise * direction / jnp.maximum(1, jnp.linalg.norm(direction, axis=-1, keepdims=True) / FURTHEST)
 
 
 def regression_loss(chunk: ActionChunk, target: ActionChunk, rows: int, noise: float) -> Float[Array, " B"]:

@@ -15,6 +15,7 @@ from egolap.runs.folder import Row
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f7f7f")  # Okabe and Ito's palette
 INVALID, FAINT = "#d55e00", "#c9ced6"
 DASHED = {"color": "#7f7f7f", "dash": "dash", "width": 1.5}
+DASHES = ("solid", "dot", "dash", "dashdot")
 MAX_POINTS = 120
 MAX_BARS = 12
 CAPPED = "Mean over valid completions, each capped at 1001."
@@ -46,6 +47,11 @@ def line(name: str, x: Sequence[float], y: Sequence[float], **style: Any) -> dic
     points = [np.median(part, axis=1).tolist() for part in parts]
     xs, ys = [point[0] for point in points], [point[1] for point in points]
     return {"name": label(name, 120), "x": xs, "y": ys, "mode": "lines" if len(x) > 20 else "lines+markers"} | style
+
+
+def line_style(index: int) -> dict[str, Any]:
+    """A style for one of many lines. Once the colours run out, the dashes differ."""
+    return {"color": COLOURS[index % len(COLOURS)], "dash": DASHES[index // len(COLOURS) % len(DASHES)], "width": 1.5}
 
 
 def curves(

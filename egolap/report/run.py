@@ -8,9 +8,10 @@ from typing import Any
 from egolap import files
 from egolap.config.base import flatten
 from egolap.config.jobs import GrpoConfig, PretrainConfig
+from egolap.config.task_rl import TaskRlConfig
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
-from egolap.report import charts, findings, groups, page, rollouts, served, simulation
+from egolap.report import charts, findings, groups, page, rollouts, served, simulation, task_rl
 from egolap.report.charts import Chart
 from egolap.report.validation import Validations
 from egolap.runs import sim_results
@@ -18,7 +19,7 @@ from egolap.runs.folder import Row, RunFolder
 from egolap.runs.status import status
 
 SHARE: dict[str, Any] = {"tickformat": ".1~%"}
-COMMAND_NAMES = {"grpo": "GRPO", "pretrain": "Pre-training"}
+COMMAND_NAMES = {"grpo": "GRPO", "pretrain": "Pre-training", "rl": "RL from task success"}
 
 
 def report(location: files.PathLike, out: files.PathLike | None = None) -> dict[str, Any]:
@@ -36,13 +37,17 @@ def report(location: files.PathLike, out: files.PathLike | None = None) -> dict[
     policy = served.describe(config, state, from_start, validations, simulated)
     found = list(served.findings(policy)) if policy else []
     sections = {"The policy during training": served.curves(from_start, policy, simulated)}
-    shown_groups = []
+    shown_groups, failures = [], []
     if isinstance(config, GrpoConfig):
         logged = run.rollout_files()[: len(rows)]
         spans = rollouts.summarise(logged)
         sections |= _grpo_sections(config, from_start, spans)
         found += findings.of_grpo(config, rows, spans, validations)
         shown_groups = groups.pick_groups(logged, _dataset(run))
+    elif isinstance(config, TaskRlConfig):
+        sections = task_rl.sections(run, rows, simulated)
+        found += task_rl.findings_of(run, config, rows)
+        failures = task_rl.failure_videos(run, config)
     elif isinstance(config, PretrainConfig):
         sections |= _pretraining_sections(from_start)
         found += findings.of_pretraining(rows, validations)
@@ -65,6 +70,8 @@ def report(location: files.PathLike, out: files.PathLike | None = None) -> dict[
         figures=_figures(rows),
         evaluations=evaluations,
         groups=shown_groups,
+        failures=failures,
+        has_data=bool(info.data_digest),
         settings=flatten(info.config),
     )
     return {"report": str(out), "step": policy and policy.step, "findings": [finding.fact for finding in found]}
@@ -83,6 +90,7 @@ def _figures(rows: Sequence[Row]) -> dict[str, str]:
     """The costs and losses of the latest validation, and the time spent."""
     figures = {}
     for key, name, form in (
+        ("episodes", "episodes", ","),
         ("heldout_greedy_cost", "held-out greedy cost", ".4g"),
         ("heldout_sampled_cost", "held-out sampled cost", ".4g"),
         ("heldout_invalid_rate", "held-out invalid", ".2%"),

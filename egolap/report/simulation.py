@@ -1,8 +1,11 @@
 """A run's closed-loop results, for its page."""
 
 import base64
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from etils import epath
 
 from egolap.evaluation import success
 from egolap.evaluation.paired import Difference
@@ -41,10 +44,23 @@ def difference(row: Mapping[str, Any]) -> Difference:
     )
 
 
-def curve(results: Sequence[SimResult]) -> Chart:
-    """Chart success during the run, as far as it was measured with the latest settings."""
+def during_run(results: Sequence[SimResult]) -> list[SimResult]:
+    """The results by which a run chose its best checkpoint, as far as they were measured with the latest settings."""
     during = [each for each in results if each.purpose == "selection"]
-    rows = [{"step": each.step, "success": each.success} for each in during if _are_comparable(each, during[-1])]
+    return [each for each in during if _are_comparable(each, during[-1])]
+
+
+def video_url(file: epath.Path) -> str:
+    """A video as a data URL, or nothing if it is gone or too large for a page."""
+    with contextlib.suppress(FileNotFoundError):
+        if file.stat().length <= MAX_VIDEO_BYTES:
+            return f"data:video/webm;base64,{base64.b64encode(file.read_bytes()).decode()}"
+    return ""
+
+
+def curve(results: Sequence[SimResult]) -> Chart:
+    """Chart success during the run."""
+    rows = [{"step": each.step, "success": each.success} for each in during_run(results)]
     note = "On layouts kept for choosing."
     return charts.curves("Success in simulation", note, rows, {"success": "success"}, tickformat=".0%")
 
@@ -88,10 +104,6 @@ def _videos(result: SimResult) -> dict[str, dict[str, Any]]:
     """Each task's recorded episode, with its video as a data URL."""
     videos = {}
     for episode in result.episodes:
-        if not episode["video"]:
-            continue
-        file = result.folder / episode["video"].rpartition("/")[2]
-        if file.exists() and file.stat().length <= MAX_VIDEO_BYTES:
-            encoded = base64.b64encode(file.read_bytes()).decode()
-            videos[episode["task"]] = episode | {"url": f"data:video/webm;base64,{encoded}"}
+        if episode["video"] and (url := video_url(result.folder / episode["video"].rpartition("/")[2])):
+            videos[episode["task"]] = episode | {"url": url}
     return videos

@@ -11,11 +11,14 @@ import numpy as np
 
 from egolap import files
 from egolap.config.jobs import WandbConfig
+from egolap.config.task_rl import TaskRlConfig
 from egolap.errors import UserError
+from egolap.runs.episodes import success_by_task
 from egolap.runs.folder import Row, RunFolder
 from egolap.runs.records import read_step, step_file
 
 TABLE = ("instruction", "target", "completion", "reward", "advantage", "invalid_reason")
+EPISODE_TABLE = ("task", "seed", "success", "reward", "steps", "terminated", "error")
 TABLE_ROWS = 64
 BACKLOG = 10_000
 CLOSE_SECONDS = 60
@@ -70,15 +73,25 @@ class Tracker:
             )
             # Online, the server knows how far it got. Offline, only we do.
             sent = int(marker.read_text()) if client.offline and marker.exists() else client.step - 1
+            describe = self._episodes if info.command == TaskRlConfig.COMMAND else self._samples
             for row in itertools.chain(self._run.rows()[:done], iter(self._rows.get, None)):
                 if row["step"] > sent:
                     sent = row["step"]
-                    client.log(row | self._samples(wandb, sent), step=sent, commit=True)
+                    client.log(row | describe(wandb, sent), step=sent, commit=True)
                     if client.offline:
                         files.write_atomic(marker, str(sent).encode())
             client.finish()
         except Exception as error:
             log.warning("wandb failed, and training goes on without it: %s", str(error).partition("\n")[0])
+
+    def _episodes(self, wandb: Any, step: int) -> dict[str, Any]:
+        """Each task's success in a step, and now and then a table of its episodes."""
+        file = step_file(self._run, step)
+        media: dict[str, Any] = {f"success/{task}": rate for task, rate in success_by_task(self._run, [step]).items()}
+        if file.exists() and (step - 1) % self._config.samples_every == 0:
+            rows = read_step(file, EPISODE_TABLE).to_pylist()
+            media["samples"] = wandb.Table(list(EPISODE_TABLE), [list(row.values()) for row in rows])
+        return media
 
     def _samples(self, wandb: Any, step: int) -> dict[str, Any]:
         """Histograms of a step's rollouts, and now and then a table of completions."""

@@ -177,19 +177,24 @@ class Tabletop(gymnasium.Env):
     def _privileged(self, stages: list[float]) -> Float[np.ndarray, " features"]:
         """Describes the true state for a critic, in numbers of about unit size. A policy never sees it.
 
-        It is about the first thing that is not yet at its goal. The offsets from each gripper to the thing, and from
-        there to its destination, come at two scales, since both centimetres and decimetres matter.
+        It is mostly about the first thing that is not yet at its goal. That one's offsets come at two scales, since
+        both centimetres and decimetres matter.
         """
         index = next((index for index, stage in enumerate(stages) if stage < 1), len(stages) - 1)
-        (x, y, z, yaw), destination = self.things[index], self.destination(index)
-        position = self.things[index, :3]
-        offsets = np.vstack([position - self.arms[:, :3], destination.position - position if destination else [0] * 3])
+        (x, y, z, yaw), offsets = self.things[index], self._offsets(index)
         nearness = 2 * np.exp(-np.linalg.norm(offsets, axis=1) / 0.04)
         heights, yaws, openings = self.arms[:, 2:].T
         arms = [10 * heights - 1, np.sin(4 * (yaw - yaws)), yaws, 3 * openings - 2]
         thing = [self.holds(0, index), self.holds(1, index), 10 * x - 3.5, 4 * y, 15 * z]
         order = [stages[index], index, len(stages) - 1 - index]
-        return np.concatenate([5 * offsets.ravel(), np.tanh(offsets.ravel() / 0.03), nearness, *arms, thing, order])
+        scales = [5 * offsets.ravel(), np.tanh(offsets.ravel() / 0.03), nearness]
+        other = self._offsets(1 - index).ravel() if len(stages) > 1 else np.zeros(9)
+        return np.concatenate([*scales, *arms, thing, order, 5 * other[:6], np.tanh(other[6:] / 0.05)])
+
+    def _offsets(self, index: int) -> Float[np.ndarray, "3 3"]:
+        """From each gripper to thing `index`, and from there to its destination if it has one."""
+        position, destination = self.things[index, :3], self.destination(index)
+        return np.vstack([position - self.arms[:, :3], destination.position - position if destination else [0, 0, 0]])
 
     @property
     def _arm_joints(self) -> Float[np.ndarray, "2 6"]:
