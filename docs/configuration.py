@@ -9,6 +9,7 @@ from egolap.config.closed_loop import SimConfig
 from egolap.config.codecs import FastConfig, OatConfig
 from egolap.config.grid import GridConfig
 from egolap.config.jobs import GrpoConfig, JobConfig, PretrainConfig
+from egolap.config.task_rl import TaskRlConfig
 
 PAGE = Path(__file__).with_suffix(".md")
 INTRODUCTION = """\
@@ -22,11 +23,12 @@ INTRODUCTION = """\
 | `demo` | The simulated tabletop, in minutes on two cores. |
 | `cr5` | One arm with a wrist camera, trained from scratch on a CPU. |
 | `tabletop` | The [simulated suite](simulation.md), trained from scratch on a CPU. |
+| `pirl` | The same, with [πRL's recipe](task-rl.md#the-methods) for `rl`. |
 | `paper` | The paper's sizes and recipe, from PaliGemma, on a TPU pod with GPU samplers. |
 | `abc-vla` | The same sizes with no text, as the [in-domain baseline](baselines.md). |
 | `grid` | The [paper's systems](baselines.md#the-grid) on two simulated tasks. |
 
-One file can serve both commands. What it `extends` comes first, then its top-level keys, then its table for the
+One file can serve several commands. What it `extends` comes first, then its top-level keys, then its table for the
 command, then the overrides. The tables `[fast]`, `[oat]` and `[grid]` do not take top-level keys.
 
 ```toml
@@ -53,9 +55,11 @@ def rows(settings: Settings, prefix: str = "") -> Iterator[tuple[str, str]]:
 
 def render() -> str:
     common = {key: row for key, row in rows(JobConfig(steps=1)) if key != "steps"}
-    tables = {"Both commands": list(common.values())}
+    tables = {"All training commands": list(common.values())}
     for schema in (PretrainConfig, GrpoConfig):
         tables[f"`{schema.COMMAND}`"] = [row for key, row in rows(schema()) if key not in common]
+    # `rl` has its own `sim`, with fewer keys, and checkpoints more often.
+    tables["`rl`"] = [row for key, row in rows(TaskRlConfig()) if row != common.get(key) or key.startswith("sim.")]
     tables["`eval --sim`"] = [row for _, row in rows(SimConfig())]
     for title, settings in {"codec fast": FastConfig(), "codec oat": OatConfig(), "grid": GridConfig()}.items():
         tables[f"`{title}`"] = [row for _, row in rows(settings)]

@@ -34,7 +34,7 @@ def test_gae_bootstraps_a_truncated_episode_and_not_a_terminated_one():
     np.testing.assert_allclose(errors, [0.04, 0.12, 0.2, 0.88, 0.16], atol=1e-6)
     # 0.04 + 0.45 × (0.12 + 0.45 × 0.2), and 0.88 + 0.45 × 0.16
     np.testing.assert_allclose(returns.gae(both, errors, 0.9, 0.5), [0.1345, 0.21, 0.2, 0.952, 0.16], atol=1e-6)
-    discounted = values + returns.gae(both, errors, 0.9, 1)
+    discounted = values + returns.gae(both, errors, 0.9, 1.0)
     np.testing.assert_allclose(discounted, [0.81, 0.9, 1, 1 + 0.81 * 0.4, 0.9 * 0.4], atol=1e-6)
     assert returns.explained_variance(np.array([0.0, 2]), np.array([0.5, 1.5])) == 0.75
 

@@ -3,6 +3,7 @@
 import functools
 import operator
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,6 +52,15 @@ class Notes:
     decisions: list[Decisions]
 
 
+class PolicyPass(NamedTuple):
+    """One call of the policy. Its arrays may have more rows than there were episodes."""
+
+    processed: list[Processed]
+    decisions: Decisions
+    chunks: Float[np.ndarray, "B steps size"]
+    trunk_features: Float[np.ndarray, "B D"] | None
+
+
 def act(
     settings: ExplorerSettings, weights: Weights, batch: ObservationBatch, draw: Draw
 ) -> tuple[Explored, Float[Array, "B D"] | None]:
@@ -92,7 +102,8 @@ class Explorer:
         episodes = run_episodes(self._hosts, request.plans, decide, self._batch_sizes[-1])
         finished = [episode for episode in episodes if not episode.error]
         for part in padding.batches(finished, self._batch_sizes[-1]):
-            self._note_last_features(list(part))
+            # A truncated episode's last state still has a value.
+            self._note_features(part, None if self._settings.shapes.privileged else self._run_policy(part))
         return Rollout(
             trajectories=list(map(self._trajectory, episodes)),
             decisions=join([decision for episode in finished for decision in episode.notes.decisions]),
@@ -103,31 +114,30 @@ class Explorer:
     def _decide(self, request: EpisodesRequest, episodes: list[Episode]) -> list[EnvActions]:
         for episode in episodes:
             episode.notes = episode.notes or self._new_notes(request.step, request.first + episode.slot)
-        processed = [self._io.process(episode.request()) for episode in episodes]
-        decisions, chunks, pooled = self._run_policy(processed, [self._draw(episode.notes) for episode in episodes])
+        ran = self._run_policy(episodes)
+        self._note_features(episodes, ran)
 
         shapes, actions = self._settings.shapes, []
         for row, episode in enumerate(episodes):
-            episode.notes.features.append(self._features(episode, processed[row], pooled[row]))
-            episode.notes.actions.append(chunks[row, : shapes.rows, : shapes.columns].mean(0))
-            episode.notes.decisions.append(jax.tree.map(operator.itemgetter(slice(row, row + 1)), decisions))
-            answer = self._io.finish(processed[row], chunks[row])
+            episode.notes.actions.append(ran.chunks[row, : shapes.rows, : shapes.columns].mean(0))
+            episode.notes.decisions.append(jax.tree.map(operator.itemgetter(slice(row, row + 1)), ran.decisions))
+            answer = self._io.finish(ran.processed[row], ran.chunks[row])
             actions.append(follow(episode, answer, self._settings.env.replan_seconds))
         return actions
 
-    def _run_policy(self, processed: list[Processed], draws: list[Draw]) -> tuple[Decisions, np.ndarray, list]:
-        """Returns the decisions, their chunks, and the trunk's features if the critic needs them."""
-        size = min(size for size in self._batch_sizes if size >= len(processed))
+    def _run_policy(self, episodes: Sequence[Episode]) -> PolicyPass:
+        size = min(size for size in self._batch_sizes if size >= len(episodes))
+        processed = [self._io.process(episode.request()) for episode in episodes]
         batch = self._io.batch([each.request for each in processed], [each.prompt for each in processed])
-        draw = join(draws)
+        draw = join([self._draw(episode.notes) for episode in episodes])
         filled = jax.tree.map(operator.itemgetter(padding.padded_indices(len(processed), size)), (batch, draw))
         weights = self._weights.current("vision") | self._weights.current("trunk") | self._weights.current("expert")
 
         started = time.perf_counter()
-        explored, pooled = jax.device_get(self._act(weights, *self._mesh.shard_batch(filled)))
+        explored, trunk_features = jax.device_get(self._act(weights, *self._mesh.shard_batch(filled)))
         self._policy_seconds += time.perf_counter() - started
         decisions = Decisions(batch, np.asarray(draw.scored_step), explored.latent, explored.mean, explored.sample)
-        return decisions, explored.chunk, [None] * size if pooled is None else list(pooled)
+        return PolicyPass(processed, decisions, explored.chunk, trunk_features)
 
     def _new_notes(self, step: int, index: int) -> Notes:
         generator = rng.generator(self._settings.seed, rng.Stream.EXPLORATION, step, index)
@@ -142,31 +152,20 @@ class Explorer:
             epsilon = notes.noise_scale * epsilon[:, :1]
         return Draw(expert.noise * noise, epsilon, notes.rng.integers(expert.denoising_steps, size=1, dtype=np.int32))
 
-    def _features(
-        self, episode: Episode, processed: Processed | None, pooled: Float[np.ndarray, " D"] | None
-    ) -> Float[np.ndarray, " features"]:
-        """What the critic reads: which task it is, and then the true state, or the trunk's features and the robot's."""
-        names, task = self._settings.tasks, episode.plan.task
-        if pooled is not None and processed:
-            state = np.concatenate([pooled, processed.robot.normalise_state(processed.request.state)])
-        else:
-            state = episode.latest["privileged"]
-        features = np.zeros(self._settings.shapes.features, np.float32)
-        if not 0 < len(state) <= len(features) - len(names) or not np.isfinite(state).all():
-            raise UserError(f"{task} must give `privileged` as finite numbers, equally many at each decision")
-        features[names.index(task)] = 1
-        features[len(names) : len(names) + len(state)] = state
-        return features
-
-    def _note_last_features(self, episodes: list[Episode]) -> None:
-        """Add the features of the state in which each episode ended. A truncated one's value is needed."""
-        processed: list = [None] * len(episodes)
-        pooled = processed
-        if not self._settings.shapes.privileged:
-            processed = [self._io.process(episode.request()) for episode in episodes]
-            *_, pooled = self._run_policy(processed, [self._draw(episode.notes) for episode in episodes])
-        for episode, *rest in zip(episodes, processed, pooled, strict=False):
-            episode.notes.features.append(self._features(episode, *rest))
+    def _note_features(self, episodes: Sequence[Episode], ran: PolicyPass | None) -> None:
+        """Note what the critic reads: the task, and then the true state, or else the trunk's and the robot's."""
+        tasks, size = self._settings.tasks, self._settings.shapes.features
+        for row, episode in enumerate(episodes):
+            state, task = episode.latest["privileged"], episode.plan.task
+            if ran and ran.trunk_features is not None:
+                request, robot, _ = ran.processed[row]
+                state = np.concatenate([ran.trunk_features[row], robot.normalise_state(request.state)])
+            if not 0 < len(state) <= size - len(tasks) or not np.isfinite(state).all():
+                raise UserError(f"{task} must give `privileged` as finite numbers, equally many at each decision")
+            features = np.zeros(size, np.float32)
+            features[tasks.index(task)] = 1
+            features[len(tasks) : len(tasks) + len(state)] = state
+            episode.notes.features.append(features)
 
     def _trajectory(self, episode: Episode) -> Trajectory:
         shapes, latest = self._settings.shapes, episode.latest

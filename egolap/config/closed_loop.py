@@ -15,7 +15,7 @@ class EnvironmentConfig(Settings):
     tasks: Names = ["all"]
     """Tasks of the suite, their families (pick, place, colour, stack), or Gymnasium ids such as `module:Name-v0`.
 
-    For a run on simulated data, the default is the tasks of that data."""
+    `sim.tasks` defaults to those of a run's simulated data, and `eval` to the run's own."""
     replan_seconds: Annotated[float, Field(gt=0, le=1)] = 0.3
     """How much of a chunk is followed before the next. A language action is followed whole."""
     embodiment: str = ""

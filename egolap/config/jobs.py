@@ -1,4 +1,7 @@
-"""Settings of `pretrain` and `grpo`. The defaults are the paper's where it gives one."""
+"""Settings that all training commands share, and those of `pretrain` and `grpo`.
+
+The defaults are the paper's where it gives one.
+"""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 

@@ -122,6 +122,7 @@ class TaskRlConfig(RlConfig):
     episodes: PositiveInt = 6000
     """The budget. It is rounded up to whole steps."""
     episodes_per_step: PositiveInt = 32
+    """All are run under one version of the weights."""
     method: Method = "guided"
     """`guided` follows a critic of chunks. `ppo` is πRL's Flow-SDE with GAE, and `group` that without a critic."""
     train: Literal["expert", "trunk", "all"] = "expert"

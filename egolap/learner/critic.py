@@ -109,7 +109,7 @@ class Critic:
         """Returns GAE, and how well the critic has predicted these episodes' discounted returns."""
         config = self._config
         values, errors = self._values_and_errors(weights, transitions)
-        discounted = values + returns.gae(transitions, errors, config.discount, 1)
+        discounted = values + returns.gae(transitions, errors, config.discount, 1.0)
         fit = {"value": float(values.mean()), "explained_variance": returns.explained_variance(discounted, values)}
         return returns.gae(transitions, errors, config.discount, config.trace), fit
 
