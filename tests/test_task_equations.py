@@ -88,11 +88,13 @@ def test_advantages_are_standardised_within_each_layout():
 
 
 def test_failing_tasks_get_more_episodes_and_stuck_ones_less_time():
-    history = [episode([0] * n, task="easy", success=True) for n in [10, 12, 30] * 6] + [episode([0], task="hard")] * 18
+    history = [episode([0] * steps, task="easy", success=True) for steps in [10, 12, 12, 12, 12, 12, 30] * 2]
+    history += [episode([0], task="easy")] * 4 + [episode([0], task="hard")] * 14
+    history += [episode([0] * 60, task="hard", success=True)] * 4
     config = TrainingEnvironmentConfig(focus=0.5, patience=1.5, max_steps=70)
     plans = curriculum.plan_episodes(config, ["easy", "hard"], history, 40, np.random.default_rng(0))
-    # Failure rates of 1/20 and 19/20 give shares of 0.25 + 0.025 and 0.25 + 0.475.
-    assert sorted((plan.task, plan.max_steps) for plan in plans) == [("easy", 18)] * 11 + [("hard", 70)] * 29
+    # With one failure and one success added, the rates are 5/20 and 15/20. The shares are 0.25 + 0.05 and 0.25 + 0.45.
+    assert sorted((plan.task, plan.max_steps) for plan in plans) == [("easy", 18)] * 12 + [("hard", 70)] * 28
     assert len({plan.seed for plan in plans}) == 40 and min(plan.seed for plan in plans) >= 3_000_000
 
 

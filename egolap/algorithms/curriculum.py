@@ -16,8 +16,11 @@ LAYOUTS = 3_000_000, 2**31  # demonstrations, selection and evaluation have the 
 
 
 def task_shares(outcomes: Sequence[Sequence[bool]], focus: float) -> Float[np.ndarray, " tasks"]:
-    """Mixes an even spread with one in proportion to each task's failure rate, by Laplace's rule of succession."""
-    failures = np.array([(len(each) - sum(each) + 1) / (len(each) + 2) for each in outcomes])
+    """Mixes an even spread with one in proportion to the square of each task's failure rate.
+
+    Exploration makes even a solved task fail at times, and without the square many such would outweigh a hard one.
+    """
+    failures = np.array([(len(each) - sum(each) + 1) / (len(each) + 2) for each in outcomes]) ** 2
     return (1 - focus) / len(outcomes) + focus * failures / failures.sum()
 
 

@@ -21,8 +21,8 @@ class TrainingEnvironmentConfig(EnvironmentConfig):
     batch: Annotated[int, Field(ge=1, le=1024)] = 16
     """Episodes that each of an actor's devices runs together."""
     focus: Share = 0.7
-    """The share of episodes that goes to tasks in proportion to their recent failures. The rest is spread evenly."""
-    patience: Annotated[float, Field(ge=0)] = 1.6
+    """The share of episodes that goes to the tasks that have been failing. The rest is spread evenly."""
+    patience: Annotated[float, Field(ge=0)] = 2
     """Cut an episode short at this many times the length of its task's recent successes. 0 never does."""
 
 
