@@ -23,7 +23,7 @@ INTRODUCTION = """\
 | `demo` | The simulated tabletop, in minutes on two cores. |
 | `cr5` | One arm with a wrist camera, trained from scratch on a CPU. |
 | `tabletop` | The [simulated suite](simulation.md), trained from scratch on a CPU. |
-| `pirl` | The same, with [πRL's recipe](task-rl.md#the-methods) for `rl`. |
+| `pick`, `pirl` | [RL from task success](task-rl.md) on three of its tasks, by the default method and by πRL's. |
 | `paper` | The paper's sizes and recipe, from PaliGemma, on a TPU pod with GPU samplers. |
 | `abc-vla` | The same sizes with no text, as the [in-domain baseline](baselines.md). |
 | `grid` | The [paper's systems](baselines.md#the-grid) on two simulated tasks. |

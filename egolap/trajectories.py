@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -109,7 +109,8 @@ def transitions_of(trajectories: Sequence[Trajectory], reward_scale: float = 1.0
 
 def join[Rows: tuple](parts: Sequence[Rows]) -> Rows:
     """Concatenate named tuples of arrays, field by field. Narrower ones, such as short prompts, are padded."""
-    return type(parts[0])(*map(_join_field, zip(*parts, strict=True)))
+    kind: Any = type(parts[0])
+    return kind(*map(_join_field, zip(*parts, strict=True)))
 
 
 def _join_field(parts: Sequence) -> np.ndarray | tuple | None:

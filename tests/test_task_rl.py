@@ -43,11 +43,11 @@ def changed_parts(run):
 
 
 def miss_m(checkpoint):
-    """How far the served policy's motion is from the toy's best, on average."""
+    """How far the served policy's mean motion is from the toy's best."""
     seen = toys.Reach("rgb_array").observe()
-    answers = api.Policy(checkpoint).answer([api.Request(**seen, seed=seed) for seed in range(16)])
+    answers = api.Policy(checkpoint).answer([api.Request(**seen, seed=seed) for seed in range(64)])
     ends = [control.targets(seen["state"], each.actions, "base", 10)[2, :2] for each in answers]
-    return np.linalg.norm(ends - seen["state"][:2] - toys.BEST_M, axis=1).mean()
+    return np.linalg.norm(np.mean(ends, 0) - seen["state"][:2] - toys.BEST_M)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,6 @@ def test_the_served_policy_finds_the_best_action(sft, tmp_path, settings):
         *settings,
     )
     before, after = miss_m(sft), miss_m(tmp_path)
-    print(before, after)
     assert after < 0.4 * before
     assert changed_parts(tmp_path) == {"expert"} and max(row["sampler_mismatch"] for row in rows(tmp_path)) < 1e-5
 

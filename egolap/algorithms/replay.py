@@ -61,4 +61,4 @@ def sample_episodes(episodes: Sequence[Trajectory], decisions: int, generator: n
     """Draws whole episodes without replacement, for as long as they have at most so many decisions."""
     order = generator.permutation(len(episodes))
     totals = np.cumsum([len(episodes[index].rewards) for index in order])
-    return [episodes[index] for index in order[totals <= decisions]]
+    return [episodes[index] for index in order[totals <= decisions].tolist()]

@@ -41,7 +41,7 @@ class Host:
         self._running[slot] = task, env
         env.unwrapped.looking = True
         observation, info = env.reset(seed=seed)
-        space = getattr(env.unwrapped, "action_space", None) and env.action_space
+        space = getattr(env, "action_space", None)
         return _seen(task, observation, info) | {"rate": _rate(env), "action_shape": getattr(space, "shape", None)}
 
     def step(self, slot: int, actions: list[list[float]], is_last: bool, film: bool) -> dict[str, Any]:
@@ -58,8 +58,9 @@ class Host:
                 break
         if "success" not in info:
             raise ContractError(f"{task} must report `success` in the info of each step")
-        if not all(map(math.isfinite, rewards)):
-            raise ContractError(f"{task} gave a reward that is not finite")
+        progress = float(info.get("progress", bool(info["success"])))
+        if not all(map(math.isfinite, [*rewards, progress])):
+            raise ContractError(f"{task} gave a reward or a progress that is not finite")
         if terminated or truncated or is_last:
             self._free[task].append(self._running.pop(slot)[1])
         return _seen(task, observation, info) | {
@@ -67,7 +68,7 @@ class Host:
             "terminated": bool(terminated),
             "truncated": bool(truncated or is_last) and not terminated,
             "success": bool(info["success"]),
-            "progress": float(info.get("progress", bool(info["success"]))),
+            "progress": progress,
             "frames": frames,
         }
 

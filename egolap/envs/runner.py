@@ -15,7 +15,7 @@ from egolap.envs.episodes import EnvActions, Episode, follow, run_episodes
 from egolap.envs.hosts import Hosts
 from egolap.language import grammar
 from egolap.policy import Policy
-from egolap.robot_io import Answer
+from egolap.robot_io import Answer, Mode
 from egolap.trajectories import EpisodePlan
 
 INSTRUCTION_TOKENS = 24
@@ -72,7 +72,7 @@ class EpisodeRunner:
         The layout and the step seed the expert's noise, so two policies meet the same.
         """
         requests = [episode.request([episode.plan.seed, episode.steps]) for episode in episodes]
-        mode = "action" if self._config.control == "language" else None
+        mode: Mode | None = "action" if self._config.control == "language" else None
         answers = self._policy.answer(padding.repeat_last(requests, self._config.batch), mode)
         return [self._actions(episode, answer) for episode, answer in zip(episodes, answers, strict=False)]
 

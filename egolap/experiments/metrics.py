@@ -62,7 +62,7 @@ class Protocol:
         """Measure one checkpoint of each run by every metric that applies to it."""
         results = []
         for run, checkpoint in zip(runs, checkpoints, strict=True):
-            metrics = {}
+            metrics: dict[str, Values] = {}
             if self.data:
                 metrics |= _held_out_values(heldout.measure_once(run, checkpoint, self.data, self.observations))
             if self.retrieval:

@@ -110,7 +110,8 @@ def _by_task(run: RunFolder, rows: Sequence[Row], results: Sequence[SimResult]) 
     served, training = [], []
     for index, (task, (steps, successes)) in enumerate(outcomes.items()):
         style = {"line": charts.line_style(index)}
-        training.append(charts.line(task, *_smoothed(used[steps].tolist(), successes.tolist()), **style))
+        x, y = _smoothed(used[steps].tolist(), successes.tolist())
+        training.append(charts.line(task, x, y, **style))
         rates = [statistics.fmean(row["success"] for row in each.episodes if row["task"] == task) for each in during]
         served += [charts.line(task, [used[each.step] for each in during], rates, **style)] if rates else []
     layout = charts.axes("episodes", **PERCENT)
