@@ -78,16 +78,17 @@ def limit(chunk: ActionChunk, limits: Limits) -> tuple[ActionChunk, bool]:
     step_m = limits.speed_m_s / len(chunk)
     step_rad = math.radians(limits.turn_deg_s) / len(chunk)
     rows[..., 6] = rows[..., 6].clip(0, 1)
+    # Summed over their three axes, the changes bound distance and angle from above, and are far quicker to find.
+    changes = np.abs(np.concatenate([rows[:1], rows[1:] - rows[:-1]]))
+    if changes[..., :3].sum(-1).max() < step_m and changes[..., 3:6].sum(-1).max() < step_rad:
+        return rows.reshape(chunk.shape), False
     slowed = False
     for arm in rows.swapaxes(0, 1):
         distances = np.linalg.norm(np.diff(arm[:, :3], axis=0, prepend=0), axis=1)
         if distances.max() > step_m:
             arm[:, :3] = _rate_limit_positions(arm[:, :3], step_m)
             slowed = True
-        euler = np.vstack([np.zeros(3), arm[:, 3:6]])
-        if np.abs(euler[1:] - euler[:-1]).sum(1).max() < step_rad:  # a bound on the turn, and much quicker to find
-            continue
-        rotations = Rotation.from_euler("xyz", euler)
+        rotations = Rotation.from_euler("xyz", np.vstack([np.zeros(3), arm[:, 3:6]]))
         angles = (rotations[:-1].inv() * rotations[1:]).magnitude()
         if angles.max() > step_rad:
             arm[:, 3:6] = _rate_limit_rotations(rotations[1:], step_rad)

@@ -121,10 +121,11 @@ def interpolate(chunk: Float[np.ndarray, "rows size"], times: Float[np.ndarray, 
     start = chunk[:1] * is_gripper  # at time 0 there is no offset yet, but there is a gripper
     rows = np.vstack([start, chunk])
     row_times = np.linspace(0, 1, len(chunk) + 1)
-    result = np.stack([np.interp(times, row_times, column) for column in rows.T], axis=1)
+    result = np.array([np.interp(times, row_times, column) for column in rows.T]).T.copy()
+    differences = np.abs(rows[1:] - rows[:-1])
     for first in range(0, chunk.shape[1], ARM_ACTION):
         angles = slice(first + 3, first + 6)
-        changes = np.abs(np.diff(rows[:, angles], axis=0)).max(1)
+        changes = differences[:, angles].max(1)
         if changes.max() > np.pi / 2:
             rotations = Rotation.from_euler("xyz", rows[:, angles])
             true_changes = (rotations[:-1].inv() * rotations[1:]).magnitude()

@@ -53,4 +53,6 @@ def six_d(rotation: Matrix) -> Float[np.ndarray, "... 6"]:
 def from_six_d(columns: Float[np.ndarray, "... 6"]) -> Matrix:
     """Rebuilds a rotation matrix from its first two columns, which must be orthonormal."""
     first, second = columns[..., :3], columns[..., 3:]
-    return np.stack([first, second, np.cross(first, second)], axis=-1)
+    following, preceding = [1, 2, 0], [2, 0, 1]  # for the cross product; `np.cross` is slow on one pose
+    third = first[..., following] * second[..., preceding] - first[..., preceding] * second[..., following]
+    return np.stack([first, second, third], axis=-1)

@@ -113,9 +113,10 @@ class Mesh:
 
     def shard_batch[Tree](self, rows: Tree) -> Tree:
         """Make a batch on the devices from each host's `local_rows`. Hosts that padded less are padded further."""
-        if jax.process_count() > 1:
-            shapes = multihost_utils.process_allgather(jax.tree.map(lambda x: np.array(x.shape), rows))
-            rows = jax.tree.map(_pad_to_largest, rows, shapes)
+        if jax.process_count() == 1:
+            return jax.device_put(rows, self.batch)  # one call, and so quicker on small arrays
+        shapes = multihost_utils.process_allgather(jax.tree.map(lambda x: np.array(x.shape), rows))
+        rows = jax.tree.map(_pad_to_largest, rows, shapes)
         return jax.tree.map(lambda x: jax.make_array_from_process_local_data(self.batch, x), rows)
 
     def jit(self, function: Callable[..., Any], mostly_prefix: bool = False, **options: Any) -> Callable[..., Any]:
