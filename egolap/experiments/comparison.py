@@ -230,9 +230,9 @@ def _overlay(arms: Arms, key: str, axis: str) -> charts.Chart:
     def curve(run: RunFolder) -> Points:
         rows = [Validations(run).row(0), *run.rows()]
         spent = [row["step"] for row in rows] if axis == "step" else np.cumsum([row.get(axis, 0) for row in rows])
-        known = [
-            i for i, row in enumerate(rows) if row.get(key) is not None and spent[-1]
-        ]  # pre-training has no tokens
+        if not spent[-1]:  # pre-training samples no tokens
+            return [], []
+        known = [i for i, row in enumerate(rows) if row.get(key) is not None]
         return [spent[i] for i in known], [rows[i][key] for i in known]
 
     return _lines(arms, curve, AXES[axis])

@@ -76,9 +76,8 @@ class Protocol:
                     metrics[key] = Values(np.array([float(each[key]) for each in result.episodes]), layouts)
                 tasks = np.array([each["task"] for each in result.episodes])
                 for task in dict.fromkeys(tasks.tolist()):
-                    metrics[f"{BY_TASK}{task}"] = Values(
-                        metrics["success"].values[tasks == task], layouts[tasks == task]
-                    )
+                    own = tasks == task
+                    metrics[f"{BY_TASK}{task}"] = Values(metrics["success"].values[own], layouts[own])
         return results
 
 

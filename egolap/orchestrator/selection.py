@@ -86,9 +86,8 @@ class Selection:
         from egolap.orchestrator import closed_loop  # only this needs Gymnasium
 
         config, home = self._config, self._run.folder.path
-        return closed_loop.measure(
-            self._backend, config.cluster, checkpoint, config.selection, home, "selection"
-        ).episodes
+        result = closed_loop.measure(self._backend, config.cluster, checkpoint, config.selection, home, "selection")
+        return result.episodes
 
     def _file(self, step: int) -> epath.Path:
         return records.validation_file(self._run.folder, step, self._config.validation.observations)
