@@ -106,7 +106,7 @@ def test_the_gymnasium_api_and_what_the_cameras_see():
     for _ in range(40):
         twin.step(action := demonstrator.act(twin)[0])
         *_, info = env.step(action)
-    assert env.things[1, 2] > 0.15 and info == {"success": False, "progress": 0}
+    assert env.things[1, 2] > 0.15 and (info["success"], info["progress"]) == (False, 0)
 
 
 def test_a_hand_under_a_swaying_head_is_idle_when_it_is_still():
@@ -131,6 +131,16 @@ def test_following_a_chunk_retraces_the_recording(frame):
     ends = control.targets(states[0], control.as_chunk(motion, states[0], 10), frame, 10)[-2:].reshape(2, 2, 10)
     np.testing.assert_allclose(ends[1, :, :9], states[10].reshape(2, 10)[:, :9], atol=1e-5)
     np.testing.assert_array_equal(ends[..., 9], episode.grippers[[0, 10]] >= 0.5)
+
+
+def test_the_critics_state_turns_to_the_second_thing_once_the_first_is_placed():
+    env = Tabletop("stack-towels")
+    state = env.reset(seed=0)[1]["privileged"]
+    for index in (0, 1):
+        np.testing.assert_allclose(state[:3] / 5, env.things[index, :3] - env.arms[0, :3])
+        np.testing.assert_allclose(state[-9:-6] / 5, env.things[1 - index, :3] - env.arms[0, :3])
+        while env.stage(0) < 1:
+            state = env.step(demonstrator.act(env)[0])[-1]["privileged"]
 
 
 def test_intervals():
