@@ -59,6 +59,6 @@ class Replay:
 
 def sample_episodes(episodes: Sequence[Trajectory], decisions: int, generator: np.random.Generator) -> list[Trajectory]:
     """Draws whole episodes without replacement, for as long as they have at most so many decisions."""
-    order = generator.permutation(len(episodes))
+    order: list[int] = generator.permutation(len(episodes)).tolist()
     totals = np.cumsum([len(episodes[index].rewards) for index in order])
-    return [episodes[index] for index in order[totals <= decisions].tolist()]
+    return [episodes[index] for index, total in zip(order, totals, strict=True) if total <= decisions]
