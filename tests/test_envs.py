@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import gymnasium
@@ -78,10 +79,9 @@ def test_an_episode_that_breaks_twice_is_given_up_with_the_reason(faults):
 
 def test_an_environment_that_always_breaks_ends_the_job(faults):
     faults(*["raise"] * 9, name="everywhere")
-    with pytest.raises(
-        JobError, match="Faulty-v0 keeps failing, last with the seed 4: RuntimeError: the physics blew up"
-    ):
+    with pytest.raises(JobError, match="keeps failing, last with the seed 4: RuntimeError: the physics") as raised:
         run("toys:Faulty-v0", [4])
+    assert 'toys.py", line' in "".join(traceback.format_exception(raised.value))
 
 
 def test_mistakes_are_named_at_once():

@@ -4,7 +4,6 @@ import os
 import threading
 from pathlib import Path
 
-import gymnasium
 import jax
 import numpy as np
 import pytest
@@ -12,14 +11,13 @@ from commands import egolap, here
 
 from egolap import files
 from egolap.actors.sampler import Sampler
-from egolap.checkpoints import manifest
+from egolap.cluster import ray_backend
 from egolap.cluster.fleet import Fleet, FleetSpec
 from egolap.cluster.workers import Backend, Role
 from egolap.config.hardware import ClusterConfig
 from egolap.errors import JobError
 from egolap.orchestrator.versions import Versions
 from egolap.runs.folder import RunFolder
-from egolap.sim.tabletop import Tabletop
 from egolap.training import sync
 from egolap.training.state import TrainState
 
@@ -52,30 +50,33 @@ def test_a_reward_function_that_raises_on_ray_is_not_retried(grpo, tmp_path):
     assert "in faulty_code" in trace
 
 
-class Failing(Tabletop):
-    """Its first process meets a device error, and every later one a fault in the code."""
+class Failing:
+    """A role whose first process meets a device error, and every later one a fault in the code."""
 
-    def step(self, action):
-        attempts = Path(os.environ["ATTEMPTS"])
-        attempts.write_text(attempts.read_text() + "x")
-        if attempts.read_text() == "x":
+    def __init__(self, attempts: str) -> None:
+        self.attempts = Path(attempts)
+
+    def work(self) -> None:
+        self.attempts.write_text(self.attempts.read_text() + "x")
+        if self.attempts.read_text() == "x":
             raise jax.errors.JaxRuntimeError("UNAVAILABLE: the device has halted")
         faulty_code()
 
 
-gymnasium.register("Failing-v0", lambda **options: Failing("pick-can", **options))
+def run_failing(folder):
+    spec = FleetSpec(name="worker", role=Role(Failing, (f"{folder}/attempts",)), deadline_seconds=99)
+    with ray_backend.connect(ClusterConfig()) as backend:
+        backend.logs = files.path(folder) / "logs"
+        with Fleet(backend, ClusterConfig(), spec) as fleet, pytest.raises(JobError, match="shapes 3 and 4 differ"):
+            fleet.call(Failing.work)
 
 
 @pytest.mark.slow
-def test_on_ray_a_device_error_is_retried_and_a_fault_in_the_code_is_not(sft, tmp_path):
-    model, attempts = tmp_path / "model", tmp_path / "attempts"
-    manifest.find(sft).copy(files.path(model), state=False)
-    attempts.touch()
-    job = ["eval", model, "--sim", "tasks=test_failures:Failing-v0", "episodes=1", "batch=1", "workers=1"]
-    messages = egolap(*job, env={"ATTEMPTS": str(attempts)}, status=1).stderr
-    assert attempts.read_text() == "xx" and messages.count("replacing it") == 1
-    assert "ValueError: shapes 3 and 4 differ" in messages.splitlines()[-1]
-    device, code = sorted(model.glob("logs/*"), key=os.path.getmtime)
+def test_on_ray_a_device_error_is_retried_and_a_fault_in_the_code_is_not(tmp_path):
+    (tmp_path / "attempts").touch()
+    messages = egolap(program=("-c", f"import test_failures; test_failures.run_failing({str(tmp_path)!r})")).stderr
+    assert (tmp_path / "attempts").read_text() == "xx" and messages.count("replacing it") == 1
+    device, code = sorted(tmp_path.glob("logs/*"), key=os.path.getmtime)
     assert "the device has halted" in device.read_text() and "in faulty_code" in code.read_text()
 
 

@@ -68,7 +68,7 @@ def run_episodes(hosts: Hosts, plans: Sequence[EpisodePlan], decide: Decide, bat
                 errors[lost.slot] = str(lost)
             if len(errors) > MAX_GIVEN_UP or len(errors) == len(plans):
                 plan = plans[lost.slot]
-                raise JobError(f"{plan.task} keeps failing, last with the seed {plan.seed}: {lost}") from None
+                raise JobError(f"{plan.task} keeps failing, last with the seed {plan.seed}: {lost}") from lost
 
 
 def steps_per_decision(episode: Episode, replan_seconds: float) -> int:

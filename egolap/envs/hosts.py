@@ -15,6 +15,7 @@ from egolap.envs import host
 from egolap.errors import UserError
 from egolap.sim import tasks
 
+KEPT_OUTPUT_BYTES = 1 << 14
 START_SECONDS = 120  # for a new child's first call, which imports the simulator
 # By `runpy`, since running the file would put its folder, with modules such as `video`, on the user's path.
 RUN_HOST = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
@@ -23,8 +24,9 @@ RUN_HOST = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
 class EnvironmentLostError(Exception):
     """The child process crashed or hung, in the episode of this slot. All its episodes are lost."""
 
-    def __init__(self, slot: int, reason: str) -> None:
+    def __init__(self, slot: int, reason: str, output: str = "") -> None:
         super().__init__(reason)
+        self.add_note(output)  # so that the worker's log has the environment's own traceback
         self.slot = slot
 
 
@@ -62,7 +64,7 @@ class ChildHost:
                 raise EnvironmentLostError(slot, f"it gave no answer within {seconds:g} s")
             reply = self._connection.recv()
         except (EOFError, OSError):
-            raise EnvironmentLostError(slot, self._cause_of_death()) from None
+            raise EnvironmentLostError(slot, self._cause_of_death(), self._last_output()) from None
         if isinstance(reply, str):
             raise host.ContractError(reply)
         return reply
@@ -72,8 +74,11 @@ class ChildHost:
         with contextlib.suppress(subprocess.TimeoutExpired):
             if (status := self._process.wait(self._seconds)) < 0:
                 return f"it was ended by {signal.Signals(-status).name}"
-        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 1000))
-        return self._output.read().decode(errors="replace").strip().rpartition("\n")[2] or "it exited"
+        return self._last_output().rpartition("\n")[2] or "it exited"
+
+    def _last_output(self) -> str:
+        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - KEPT_OUTPUT_BYTES))
+        return self._output.read().decode(errors="replace").strip()
 
 
 class Hosts:
