@@ -48,7 +48,7 @@ _DEFINITIONS = {
     "run_pretraining": "orchestrator.pretraining:pretrain",
     "score_lines": "rewards.lines:score_lines",
     "serve": "serving.server:serve",
-    "simulate": "sim.demonstrations:simulate",
+    "simulate": "envs.simulate:simulate",
     "status": "runs.status:status",
     "study": "experiments.study:study",
     "train_rl": "orchestrator.rl:train",

@@ -49,16 +49,25 @@ def simulate(
     out: Annotated[str, Option(help="Where the set goes.")],
     episodes: Annotated[int, Option(min=1, help="In all. The tasks take turns.")] = 4200,
     tasks: Annotated[
-        str, Option(help="Tasks or families, with commas between. all@seen or pick@slate gives a look.")
+        str, Option(help="Tasks or families, with commas between, or metaworld:mt50. pick@slate gives a look.")
     ] = "all",
     embodiment: Annotated[Literal["robot", "hand"], Option(help="Hands are seen from a moving head.")] = "robot",
     as_json: Json = False,
 ) -> None:
-    """Make a set of scripted demonstrations in the simulated suite."""
-    from egolap.sim import demonstrations
+    """Make a set of scripted demonstrations in the simulated suite, or in Meta-World."""
+    from egolap.envs.simulate import simulate
 
     worthwhile = episodes > 100  # a process takes a second to start
-    show(demonstrations.simulate(episodes, out, tasks.split(","), embodiment, worthwhile).summary(), as_json)
+    show(simulate(episodes, out, tasks.split(","), embodiment, worthwhile).summary(), as_json)
+
+
+@app.command()
+def install(benchmark: Annotated[Literal["metaworld", "libero"], Argument(help="A published benchmark.")]) -> None:
+    """Install a benchmark's simulator, in a Python environment of its own."""
+    from egolap.benchmarks import catalogue, interpreters
+
+    interpreters.install(catalogue.BENCHMARKS[benchmark])
+    typer.echo(interpreters.python(catalogue.BENCHMARKS[benchmark]))
 
 
 @data_app.command()

@@ -1,8 +1,8 @@
 """Model dimensions and text conventions. The defaults are the paper's."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from egolap.config.base import Settings
 
@@ -11,6 +11,18 @@ ARM_ACTION = 7  # translation, Euler angles, gripper
 ARM_STATE = 10  # position, 6-D rotation, gripper
 ACTION_SIZE = 2 * ARM_ACTION
 STATE_SIZE = 2 * ARM_STATE
+
+Row = tuple[float, float, float, float]
+Width = Annotated[float, Field(gt=0, le=1)]
+
+
+class FoveaConfig(Settings):
+    """Replaces a fixed base camera's image by four views around the tool, in a 2 × 2 grid."""
+
+    projection: tuple[Row, Row, Row]
+    """The camera matrix: from the first arm's position (x, y, z, 1) to fractions of the image's width and height."""
+    widths: tuple[Width, Width, Width, Width] = (0.125, 0.25, 0.5, 1.0)
+    """Of the views, as fractions of the image."""
 
 
 class VisionConfig(Settings):
@@ -25,6 +37,8 @@ class VisionConfig(Settings):
     """Further tokens for each image, each saying where a learnt colour is. A small model learns to see much sooner."""
     state_token: bool = False
     """Give the state as one learnt token before the images, in place of its 256 bins in the prompt."""
+    fovea: FoveaConfig | None = None
+    """Look around the tool. Things then appear where they are relative to it, which few demonstrations can teach."""
 
     @property
     def patches(self) -> int:
@@ -33,7 +47,7 @@ class VisionConfig(Settings):
     @property
     def is_siglip(self) -> bool:
         """Whether other libraries have this encoder."""
-        return not (self.keypoints or self.state_token)
+        return not (self.keypoints or self.state_token or self.fovea)
 
     def tokens(self, cameras: int) -> int:
         """Counts the tokens that come before the prompt."""
@@ -43,6 +57,8 @@ class VisionConfig(Settings):
     def _divides(self) -> Self:
         if self.image_size % self.patch_size or self.width % self.heads:
             raise ValueError("patch_size must divide image_size, and heads must divide width")
+        if self.fovea and self.image_size % 2:
+            raise ValueError("a fovea needs an even image_size")
         return self
 
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
@@ -23,6 +23,14 @@ class Poses(NamedTuple):
 
     positions_m: Float[np.ndarray, "T *arms 3"]
     rotations: Float[np.ndarray, "T *arms 3 3"]
+
+
+class Commands(NamedTuple):
+    """Where the tools had been told to go, at each frame."""
+
+    positions_m: Float[np.ndarray, "T A 3"]
+    rotations: Float[np.ndarray, "T A 3 3"]
+    grippers: Float[np.ndarray, "T A"]
 
 
 class Lens(NamedTuple):
@@ -55,11 +63,19 @@ class Episode:
     head: Poses | None = None  # of a head camera, in the same fixed frame, with the same columns
     tracked: Bool[np.ndarray, "T A"] | None = None  # false where a hand is missing, and its pose means nothing
     times_s: Float[np.ndarray, " T"] | None = None  # of each frame, if they are not 1 / fps apart
+    commands: Commands | None = None  # if given, chunks are cut from these, and so keep how hard a tool pushed
 
     def __post_init__(self) -> None:
         problem = self._shape_problem() or self._value_problem()
         if problem:
             raise UserError(f"episode {self.index} {problem}")
+        if self.commands and self.commanded.grippers.shape != self.grippers.shape:
+            raise UserError(f"episode {self.index} needs a command for each frame and arm")
+
+    @functools.cached_property
+    def commanded(self) -> "Episode":
+        """This episode, with its commands in place of its measured poses."""
+        return replace(self, **self.commands._asdict(), commands=None) if self.commands else self
 
     @functools.cached_property
     def ticks(self) -> Float[np.ndarray, " T"]:

@@ -209,7 +209,8 @@ def _write(
 ) -> Entry:
     episode = read(index)
     if not np.array_equal(body.tool_axes, np.eye(3)):
-        episode = dataclasses.replace(episode, rotations=episode.rotations @ body.tool_axes)
+        commands = episode.commands and episode.commands._replace(rotations=episode.commands.rotations @ body.tool_axes)
+        episode = dataclasses.replace(episode, rotations=episode.rotations @ body.tool_axes, commands=commands)
     return writing.write_episode(episode, layout, folder, hold_out and episode.index % layout.holdout_every == 0)
 
 

@@ -11,10 +11,10 @@ import numpy as np
 from jaxtyping import Float, UInt8
 
 from egolap.config.model import ARM_ACTION, CHUNK_STEPS, STATE_SIZE, ModelConfig
-from egolap.data import contract, images, windows
+from egolap.data import contract, fovea, images, windows
 from egolap.data.dataset import Sample
 from egolap.data.embodiments import Embodiment
-from egolap.data.episode import CAMERAS
+from egolap.data.episode import CAMERAS, Camera
 from egolap.data.loader import calibration_samples
 from egolap.data.mixture import ConcatenatedSplit
 from egolap.data.observation import Observation, ObservationBatch
@@ -79,9 +79,8 @@ class Processor:
         return ObservationBatch(pixels.values, pixels.mask, tokens.values, tokens.mask, state, instructions)
 
     def pixels(self, observation: Observation) -> UInt8[np.ndarray, "C S S 3"]:
-        """The letterboxed images of the cameras that are there, in a fixed order."""
-        present = [observation.images[camera] for camera in CAMERAS if camera in observation.images]
-        return np.stack([images.letterbox(image, self.model.vision.image_size) for image in present])
+        """The letterboxed or foveated images of the cameras that are there, in a fixed order."""
+        return np.stack([self._image(observation, camera) for camera in CAMERAS if camera in observation.images])
 
     def prompt(
         self, observation: Observation, frame: Frame | None = None, state_noise: Float[np.ndarray, " state"] | float = 0
@@ -129,6 +128,12 @@ class Processor:
         prompts = [self.prompt(self.observation(sample)) for sample in samples]
         loss_masks = [self.tokenizer.target(self.target(sample).action)[1] for sample in samples]
         return TokenCounts(prompt=max(map(len, prompts)), action=max(map(sum, loss_masks)))
+
+    def _image(self, observation: Observation, camera: Camera) -> UInt8[np.ndarray, "S S 3"]:
+        vision, picture = self.model.vision, observation.images[camera]
+        if vision.fovea and camera == "base":
+            return fovea.foveate(vision.fovea, picture, observation.state[:3], vision.image_size)
+        return images.letterbox(picture, vision.image_size)
 
     def _prompt_text(
         self, observation: Observation, frame: Frame | None = None, state_noise: Float[np.ndarray, " state"] | float = 0

@@ -168,7 +168,7 @@ def _blocks(
 def _block(episode: Episode, layout: Layout, reel: Reel, starts: slice, keep: Bool[np.ndarray, " T"]) -> pa.Table:
     """Builds the table of the samples that begin at `starts` and are marked in `keep`."""
     states = windows.states(episode, starts)
-    chunks = windows.chunks(episode, layout.frame, starts)
+    chunks = windows.chunks(episode.commanded, layout.frame, starts)
     if layout.drop_idle:
         keep = keep & ~windows.idle(states, chunks)
     rows = np.flatnonzero(keep)

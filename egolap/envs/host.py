@@ -37,7 +37,7 @@ class Host:
 
     def reset(self, slot: int, task: str, env_id: str, options: dict[str, Any], seed: int) -> dict[str, Any]:
         """Start an episode, and return its first observation with the environment's rate and action shape."""
-        env = self._free[task].pop() if self._free[task] else _make(task, env_id, options)
+        env = self._take(task, env_id, options)
         self._running[slot] = task, env
         env.unwrapped.looking = True
         observation, info = env.reset(seed=seed)
@@ -72,15 +72,26 @@ class Host:
             "frames": frames,
         }
 
+    def demonstrate(self, index: int, task: str, env_id: str, options: dict[str, Any]) -> dict[str, Any]:
+        """Have a benchmark's adapter record its expert."""
+        env = self._take(task, env_id, options)
+        self._free[task].append(env)
+        return env.unwrapped.demonstrate(index)
+
     def close(self) -> None:
         """Close every environment."""
         for env in [env for _, env in self._running.values()] + [env for free in self._free.values() for env in free]:
             env.close()
 
+    def _take(self, task: str, env_id: str, options: dict[str, Any]) -> Any:
+        return self._free[task].pop() if self._free[task] else _make(task, env_id, options)
+
 
 def _make(task: str, env_id: str, options: dict[str, Any]) -> Any:
     try:
         return gymnasium.make(env_id, render_mode="rgb_array", disable_env_checker=True, **options)
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise ContractError(f"{task}: {error}") from None
     except (ImportError, TypeError, gymnasium.error.Error) as error:
         raise ContractError(f"cannot make the environment {task}: {error!s:.200}; is it on PYTHONPATH?") from None
 

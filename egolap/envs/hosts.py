@@ -1,4 +1,4 @@
-"""Where environments run: the suite's in this process, and a user's module in a child that may crash or hang."""
+"""Where environments run: the suite's in this process, and any other in a child that may crash or hang."""
 
 import contextlib
 import multiprocessing
@@ -11,6 +11,7 @@ import tempfile
 import weakref
 from typing import Any
 
+from egolap.benchmarks import catalogue, interpreters
 from egolap.envs import host
 from egolap.errors import UserError
 from egolap.sim import tasks
@@ -18,7 +19,7 @@ from egolap.sim import tasks
 KEPT_OUTPUT_BYTES = 1 << 14
 START_SECONDS = 120  # for a new child's first call, which imports the simulator
 # By `runpy`, since running the file would put its folder, with modules such as `video`, on the user's path.
-RUN_HOST = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
+RUN_HOST = "import runpy, sys; sys.path.append(sys.argv[2]); runpy.run_path(sys.argv[1], run_name='__main__')"
 
 
 class EnvironmentLostError(Exception):
@@ -38,7 +39,8 @@ class ChildHost:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._connection, theirs = multiprocessing.Pipe()
         same_path = {} if python else {"PYTHONPATH": os.pathsep.join(sys.path)}
-        command = [python or sys.executable, "-c", RUN_HOST, host.__file__, str(theirs.fileno()), str(os.getpid())]
+        arguments = host.__file__, interpreters.ADAPTERS, theirs.fileno(), os.getpid()
+        command = [python or sys.executable, "-c", RUN_HOST, *map(str, arguments)]
         with theirs:
             try:
                 process = subprocess.Popen(
@@ -82,40 +84,61 @@ class ChildHost:
 
 
 class Hosts:
-    """Starts and steps episodes of any task. `python` is the interpreter of users' environments."""
+    """Starts and steps episodes of any task.
 
-    def __init__(self, python: str, seconds: float) -> None:
-        self._python, self._seconds = python, seconds
+    `python` is the interpreter of users' environments, and overrides a benchmark's own. In `training`, a benchmark may
+    judge success less often.
+    """
+
+    def __init__(self, python: str, seconds: float, training: bool = False) -> None:
+        self._python, self._seconds, self._training = python, seconds, training
         self._here = host.Host()
-        self._child: ChildHost | None = None
+        self._children: dict[str, ChildHost] = {}  # by benchmark; users' environments are under ""
 
     def reset(self, slot: int, task: str, seed: int) -> dict[str, Any]:
         """Start an episode; see `Host.reset`."""
-        env_id, options = task, {}
-        if tasks.is_builtin(task):
-            name, options["look"] = tasks.split_look(task)
-            env_id = f"egolap.sim.tabletop:{name}-v0"
-        return self._call("reset", slot, task, task, env_id, options, seed)
+        return self._call("reset", slot, task, task, *self._environment(task), seed)
 
     def step(self, slot: int, task: str, actions: list[list[float]], is_last: bool, film: bool) -> dict[str, Any]:
         """Take a chunk of actions; see `Host.step`."""
         return self._call("step", slot, task, actions, is_last, film)
 
+    def demonstrate(self, index: int, task: str) -> dict[str, Any]:
+        """Record a benchmark's expert; see `Host.demonstrate`."""
+        return self._call("demonstrate", index, task, task, *self._environment(task))
+
     def close(self) -> None:
         """End every episode and environment. Later calls begin anew."""
         self._here.close()
-        if self._child:
-            self._child.kill()
-        self._here, self._child = host.Host(), None
+        for child in self._children.values():
+            child.kill()
+        self._here, self._children = host.Host(), {}
+
+    def _environment(self, task: str) -> tuple[str, dict[str, Any]]:
+        """A task's Gymnasium id and options."""
+        if benchmark := catalogue.benchmark_of(task):
+            env_id, options = catalogue.environment(benchmark, task)
+            return env_id, options | {"training": self._training}
+        if tasks.is_builtin(task):
+            name, look = tasks.split_look(task)
+            return f"egolap.sim.tabletop:{name}-v0", {"look": look}
+        return task, {}
 
     def _call(self, method: str, slot: int, task: str, *arguments: Any) -> dict[str, Any]:
         try:
             if ":" not in task:  # an id without a module is registered in this process alone
                 return getattr(self._here, method)(slot, *arguments)
-            self._child = self._child or ChildHost(self._python, self._seconds)
-            return self._child.call(method, slot, *arguments)
+            return self._child(task).call(method, slot, *arguments)
         except host.ContractError as error:
             raise UserError(str(error)) from None
+
+    def _child(self, task: str) -> ChildHost:
+        benchmark = catalogue.benchmark_of(task)
+        name = benchmark.name if benchmark else ""
+        if name not in self._children:
+            python = self._python or (interpreters.python(benchmark) if benchmark else "")
+            self._children[name] = ChildHost(python, self._seconds)
+        return self._children[name]
 
 
 def _kill(process: subprocess.Popen, *files: Any) -> None:

@@ -12,6 +12,7 @@ from egolap.checkpoints.manifest import Checkpoint, ModelMetadata
 from egolap.config.jobs import JobConfig
 from egolap.data.dataset import Dataset
 from egolap.data.mixture import Mixture
+from egolap.envs.simulate import simulate
 from egolap.errors import UserError
 from egolap.runs import lock, settings, tracking
 from egolap.runs.folder import RunFolder, step_of
@@ -118,8 +119,6 @@ def simulated(folder: files.PathLike, episodes: int, *how: Any) -> files.PathLik
     if not episodes:
         raise UserError(NO_DATA)
     if not files.path(folder).exists():
-        from egolap.sim.demonstrations import simulate  # only this needs MuJoCo
-
         simulate(episodes, folder, *how)
     if (found := len(Dataset(folder).index)) != episodes:
         raise UserError(f"simulated_episodes is {episodes}, but {folder} has {found}; set it back, or change --out")

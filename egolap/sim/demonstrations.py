@@ -8,17 +8,15 @@ import numpy as np
 
 from egolap import files
 from egolap.config.model import ARM_STATE
-from egolap.data.dataset import SIMULATED_TASKS, Dataset
+from egolap.data.dataset import Dataset
 from egolap.data.episode import Episode, Lens, Poses
 from egolap.data.prepare import write_set
 from egolap.data.spec import Layout
-from egolap.errors import UserError
 from egolap.language import frames, grounding
 from egolap.sim import demonstrator, tasks
 from egolap.sim.scene import BASE_FIELD_DEG, FPS
 from egolap.sim.tabletop import IMAGE_SIZE, Tabletop, as_state
 
-MAX_EPISODES = 1_000_000  # layouts from this seed on are kept for evaluation
 TREMOR_M, DRIFT_M = 0.0007, 0.008  # σ of the noise in each step
 STILL_M = 1e-3  # a motion below this gets no noise, so that an idle arm stays idle
 CLEAN_EPISODES = 3  # the first begin at home, so that even the smallest set shows whole tasks
@@ -34,27 +32,14 @@ class _Snapshot(NamedTuple):
     boxes: str
 
 
-def simulate(
-    episodes: int,
-    out: files.PathLike,
-    names: Sequence[str] = ("block-on-plate",),
-    embodiment: str = "robot",
-    processes: bool = False,
+def record(
+    names: Sequence[str], embodiment: str, episodes: int, out: files.PathLike, note: str, processes: bool
 ) -> Dataset:
-    """Writes a set of demonstrations to `out`, in which the named tasks take turns.
-
-    `processes` are quicker than threads, but they import the main module again.
-    """
-    chosen = tasks.select(list(names))
-    if unknown := [name for name in chosen if not tasks.is_builtin(name)]:
-        raise UserError(f"there is no demonstrator for {unknown[0]}; choose from {', '.join(tasks.TASKS)}")
-    if not 0 < episodes <= MAX_EPISODES:
-        raise UserError(f"simulate from 1 to {MAX_EPISODES} episodes")
+    """Writes `episodes` demonstrations to `out`, in which the tasks take turns."""
     layout = Layout(
         frame="base" if embodiment == "robot" else "head", image_size=IMAGE_SIZE, holdout_every=HOLDOUT_EVERY
     )
-    read = functools.partial(_episode, chosen, embodiment)
-    name, note = f"tabletop-{embodiment}", SIMULATED_TASKS + " ".join(names)
+    read, name = functools.partial(_episode, names, embodiment), f"tabletop-{embodiment}"
     return write_set(name, range(episodes), read, layout, out, "simulator state", processes, notes=[note])
 
 

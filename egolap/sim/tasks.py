@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from egolap.benchmarks import catalogue
 from egolap.errors import UserError
 from egolap.sim import looks
 
@@ -71,7 +72,8 @@ TASKS = {
 def select(names: list[str]) -> list[str]:
     """Expands families and `all` into task names, without repeats.
 
-    A suffix such as `@slate` gives a look, and stays on each task. A name with a colon or a version is a Gymnasium id.
+    A suffix such as `@slate` gives a look, and stays on each task. A name such as `metaworld:mt50` is a
+    benchmark's, and any other with a colon or a version is a Gymnasium id.
     """
     chosen = [task for name in names for task in _expand(name)]
     if not chosen:
@@ -92,6 +94,8 @@ def is_builtin(name: str) -> bool:
 
 
 def _expand(name: str) -> list[str]:
+    if benchmark := catalogue.benchmark_of(name):
+        return catalogue.expand(benchmark, name)
     stem, look = split_look(name)
     found = [each for each, task in TASKS.items() if stem in (each, task.family, "all")]
     if found:
@@ -99,7 +103,7 @@ def _expand(name: str) -> list[str]:
         suffix = "" if look == looks.STANDARD else f"@{look}"
         return [each + suffix for each in found]
     if ":" not in stem and "-v" not in stem:
-        raise UserError(f"no task '{stem}'; give all, a family, a Gymnasium id, or one of {', '.join(TASKS)}")
+        raise UserError(f"no task '{stem}'; give all, a family, a Gymnasium id, metaworld:mt50, or one of {', '.join(TASKS)}")
     if stem != name:
         raise UserError(f"a Gymnasium id takes no look; give {stem}, or one of the suite's tasks with @{look}")
     return [name]

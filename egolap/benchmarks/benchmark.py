@@ -1,0 +1,16 @@
+"""What is known of a benchmark without importing its simulator."""
+
+from typing import Any, NamedTuple
+
+
+class Benchmark(NamedTuple):
+    """A published set of tasks. A task's full name is `benchmark:task`."""
+
+    name: str
+    everything: str  # the name of all its tasks together
+    groups: dict[str, list[str]]  # its published average is the plain mean of these
+    options: dict[str, dict[str, Any]]  # by task, the arguments of its adapter
+    requirements: list[str]
+    pythons: str  # the versions for which those have builds
+    has_experts: bool = False
+    shorter_horizon: int = 0  # in steps, if results are also published for a shorter time limit

@@ -1,0 +1,49 @@
+"""Each benchmark's own Python environment, since its simulator needs other versions than egolap does."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import platformdirs
+
+from egolap.benchmarks.benchmark import Benchmark
+from egolap.errors import UserError
+
+ADAPTERS = Path(__file__).with_name("adapters")
+INSTALLED = "egolap-requirements.txt"  # written last, so an install that was cut short does not count
+
+
+def folder(benchmark: Benchmark) -> Path:
+    """Where a benchmark is installed: under `EGOLAP_BENCHMARKS`, or else with the user's data."""
+    root = os.environ.get("EGOLAP_BENCHMARKS") or platformdirs.user_data_path("egolap") / "benchmarks"
+    return Path(root).expanduser().absolute() / benchmark.name
+
+
+def is_installed(benchmark: Benchmark) -> bool:
+    """Whether the versions that the adapter was written for are installed."""
+    record = folder(benchmark) / INSTALLED
+    return record.exists() and record.read_text(encoding="utf-8").splitlines() == benchmark.requirements
+
+
+def python(benchmark: Benchmark) -> str:
+    """The interpreter in which a benchmark's environments run."""
+    if not is_installed(benchmark):
+        raise UserError(f"{benchmark.name} is not installed on this machine; run `egolap install {benchmark.name}`")
+    return str(folder(benchmark) / "bin/python")
+
+
+def install(benchmark: Benchmark) -> None:
+    """Makes a benchmark's environment with uv, which finds or fetches a Python that suits it."""
+    if not find_spec("uv"):
+        raise UserError("install needs the uv package; install the `benchmarks` extra")
+    home = folder(benchmark)
+    _uv("venv", "--allow-existing", "--no-project", "--python", benchmark.pythons, str(home))
+    _uv("pip", "install", "--compile-bytecode", "--python", str(home), *benchmark.requirements)
+    (home / INSTALLED).write_text("\n".join(benchmark.requirements), encoding="utf-8")
+
+
+def _uv(*arguments: str) -> None:
+    if subprocess.run([sys.executable, "-m", "uv", "--quiet", *arguments], check=False).returncode:
+        raise UserError(f"`uv {' '.join(arguments)}` failed, for the reason above")
