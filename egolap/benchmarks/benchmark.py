@@ -13,4 +13,5 @@ class Benchmark(NamedTuple):
     requirements: list[str]
     pythons: str  # the versions for which those have builds
     has_experts: bool = False
+    is_light: bool = False  # whether a process can keep many environments of every task
     shorter_horizon: int = 0  # in steps, if results are also published for a shorter time limit

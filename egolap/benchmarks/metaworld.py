@@ -77,5 +77,6 @@ METAWORLD = Benchmark(
     requirements=["metaworld==3.1.2", "mujoco==3.3.0", "gymnasium~=1.4.0"],
     pythons=">=3.11,<3.14",
     has_experts=True,
+    is_light=True,
     shorter_horizon=160,
 )

@@ -76,6 +76,7 @@ def show_success(result: dict[str, Any], as_json: bool) -> None:
     if as_json:
         return show(result, as_json)
     lines = {row["task"]: _success_line(row) for row in result["tasks"]} | {"all": _success_line(result)}
+    lines |= {row["task"]: _success_line(row) for row in result["groups"]}
     return show(lines | {key: result[key] for key in ("episodes", "control", "step", "videos")}, as_json)
 
 

@@ -11,6 +11,7 @@ ARM_ACTION = 7  # translation, Euler angles, gripper
 ARM_STATE = 10  # position, 6-D rotation, gripper
 ACTION_SIZE = 2 * ARM_ACTION
 STATE_SIZE = 2 * ARM_STATE
+STEM_SIZE = 4  # pixels
 
 Row = tuple[float, float, float, float]
 Width = Annotated[float, Field(gt=0, le=1)]
@@ -35,6 +36,8 @@ class VisionConfig(Settings):
     heads: PositiveInt = 16
     keypoints: NonNegativeInt = 0
     """Further tokens for each image, each saying where a learnt colour is. A small model learns to see much sooner."""
+    stem_width: NonNegativeInt = 0
+    """If positive, each 4 × 4 pixels first pass through a layer of this width, which finds small things more easily."""
     state_token: bool = False
     """Give the state as one learnt token before the images, in place of its 256 bins in the prompt."""
     fovea: FoveaConfig | None = None
@@ -47,7 +50,7 @@ class VisionConfig(Settings):
     @property
     def is_siglip(self) -> bool:
         """Whether other libraries have this encoder."""
-        return not (self.keypoints or self.state_token or self.fovea)
+        return not (self.keypoints or self.stem_width or self.state_token or self.fovea)
 
     def tokens(self, cameras: int) -> int:
         """Counts the tokens that come before the prompt."""
@@ -57,6 +60,8 @@ class VisionConfig(Settings):
     def _divides(self) -> Self:
         if self.image_size % self.patch_size or self.width % self.heads:
             raise ValueError("patch_size must divide image_size, and heads must divide width")
+        if self.stem_width and self.patch_size % STEM_SIZE:
+            raise ValueError(f"a stem needs a patch_size that is a multiple of {STEM_SIZE}")
         if self.fovea and self.image_size % 2:
             raise ValueError("a fovea needs an even image_size")
         return self

@@ -29,7 +29,7 @@ from egolap.language.prompt import Frame
 FORMAT = 1
 INFO, INDEX, SKIPPED = "set.json", "episodes.parquet", "skipped.txt"
 CHECKED_FILES, CHECKED_BYTES = 10_000, 1 << 28  # before a job: the sizes of so many, and this much of their content
-OPEN_FILES = 512
+OPEN_FILES = 4096
 MOTION_SAMPLES = 512
 FINGERPRINTED_EPISODES = 128
 FEWEST_TO_SET_ASIDE = 4  # training episodes

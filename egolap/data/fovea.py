@@ -3,12 +3,11 @@
 Like a wrist camera, they show things relative to the tool. So what is learnt at one place holds at every other.
 """
 
-import math
+from collections.abc import Sequence
 
 import numpy as np
 import simplejpeg
 from jaxtyping import Float, UInt8
-from PIL import Image
 
 from egolap.config.model import FoveaConfig
 from egolap.data.images import Picture
@@ -18,7 +17,7 @@ NEAREST = 1e-6  # in depth, so that a tool behind the camera is off the image, a
 
 def project(config: FoveaConfig, position: Float[np.ndarray, " 3"]) -> Float[np.ndarray, " 2"]:
     """Finds a point in the image, in fractions across and down. One outside it is moved to the nearest edge."""
-    *across_and_down, depth = np.array(config.projection) @ np.append(position, 1)
+    *across_and_down, depth = np.array(config.projection) @ [*position, 1]
     return (np.array(across_and_down) / max(depth, NEAREST)).clip(0, 1)
 
 
@@ -26,13 +25,20 @@ def foveate(
     config: FoveaConfig, picture: Picture, position: Float[np.ndarray, " 3"], size: int
 ) -> UInt8[np.ndarray, "S S 3"]:
     """Tiles the four views in reading order. What lies beyond the image's edges is black."""
-    image = Image.fromarray(simplejpeg.decode_jpeg(picture) if isinstance(picture, bytes) else picture)
-    margin = math.ceil(max(image.size) / 2)
-    padded = image.crop((-margin, -margin, image.width + margin, image.height + margin))
-    centre = margin + project(config, position) * image.size
-    views = []
-    for width in config.widths:
-        half = np.multiply(width / 2, image.size)
-        box = (*(centre - half).tolist(), *(centre + half).tolist())  # in fractions of a pixel
-        views.append(np.asarray(padded.resize((size // 2, size // 2), Image.Resampling.BILINEAR, box)))
-    return np.vstack([np.hstack(views[:2]), np.hstack(views[2:])])
+    image = simplejpeg.decode_jpeg(picture) if isinstance(picture, bytes) else picture
+    height, width, _ = image.shape
+    across, down = project(config, position)
+    rows = _resampling(down, config.widths, height, size // 2)
+    columns = _resampling(across, config.widths, width, size // 2)
+    strips = rows.reshape(-1, height) @ image.reshape(height, -1).astype(np.float32)
+    views = columns[:, None] @ strips.reshape(4, size // 2, width, 3)
+    return views.reshape(2, 2, size // 2, -1).swapaxes(1, 2).reshape(size, size, 3).round().astype(np.uint8)
+
+
+def _resampling(centre: float, widths: Sequence[float], pixels: int, count: int) -> Float[np.ndarray, "V count pixels"]:
+    """The matrices that resample one axis of an image for each view, with an antialiasing triangle filter."""
+    strides = np.array(widths, np.float32)[:, None, None] * pixels / count
+    middles = float(centre) * pixels + strides * np.arange(0.5 - count / 2, count / 2, dtype=np.float32)[:, None]
+    reach = np.maximum(strides, 1)
+    weights = np.maximum(0, reach - np.abs(np.arange(0.5, pixels, dtype=np.float32) - middles))
+    return weights / np.maximum(weights.sum(-1, keepdims=True), reach**2)  # less than 1 in all past an edge

@@ -1,12 +1,12 @@
 """The worker that evaluates a checkpoint's policy in Gymnasium environments."""
 
-import contextlib
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from egolap import control
+from egolap.benchmarks import catalogue
 from egolap.config.closed_loop import SimConfig
 from egolap.config.model import ARM_ACTION, ARM_STATE
 from egolap.data import padding
@@ -48,6 +48,7 @@ class EpisodeRunner:
 
     def __init__(self, checkpoint: str, config: SimConfig) -> None:
         self._config = config
+        self._hosts = Hosts(config.python, config.seconds)
         self._policy = Policy(
             checkpoint,
             embodiment=config.embodiment or None,
@@ -63,8 +64,11 @@ class EpisodeRunner:
             EpisodePlan(task=request.task, seed=seed, max_steps=config.max_steps, film=request.record_video and not i)
             for i, seed in enumerate(request.seeds)
         ]
-        with contextlib.closing(Hosts(config.python, config.seconds)) as hosts:
-            return list(map(_outcome, run_episodes(hosts, plans, self._decide, config.batch)))
+        episodes = run_episodes(self._hosts, plans, self._decide, config.batch)
+        benchmark = catalogue.benchmark_of(request.task)
+        if not (benchmark and benchmark.is_light):  # or every task's environments would stay in memory
+            self._hosts.close()
+        return list(map(_outcome, episodes))
 
     def _decide(self, episodes: list[Episode]) -> list[EnvActions]:
         """Gets each episode's next actions, in a batch that is padded to one size so that nothing compiles again.

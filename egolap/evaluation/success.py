@@ -28,13 +28,13 @@ def wilson(successes: Bool[np.ndarray, " N"], scene_seeds: SceneSeeds = None) ->
     p = successes.mean()
     centre = p + Z**2 / (2 * n)
     half = Z * np.sqrt(p * (1 - p) / n + Z**2 / (4 * n**2))
-    return _around(centre / (1 + Z**2 / n), half / (1 + Z**2 / n), 0)
+    return around(centre / (1 + Z**2 / n), half / (1 + Z**2 / n), 0)
 
 
 def mean_interval(values: Float[np.ndarray, " N"], scene_seeds: SceneSeeds = None) -> Interval:
     """Returns the normal interval of a mean within [0, 1], at the effective sample size."""
     n = len(values) / design_effect(values, scene_seeds)
-    return _around(values.mean(), Z * values.std(ddof=1) / n**0.5 if len(values) > 1 else 1, 0)
+    return around(values.mean(), Z * values.std(ddof=1) / n**0.5 if len(values) > 1 else 1, 0)
 
 
 def paired(ours: Bool[np.ndarray, " N"], theirs: Bool[np.ndarray, " N"], scene_seeds: SceneSeeds = None) -> Interval:
@@ -46,7 +46,7 @@ def paired(ours: Bool[np.ndarray, " N"], theirs: Bool[np.ndarray, " N"], scene_s
     lost = (theirs & ~ours).sum() + 0.5
     n = len(ours) + 2
     spread = (won + lost - (won - lost) ** 2 / n) * design_effect(ours.astype(float) - theirs, scene_seeds)
-    return _around((won - lost) / n, Z * np.sqrt(spread) / n, -1)
+    return around((won - lost) / n, Z * np.sqrt(spread) / n, -1)
 
 
 def rate(episodes: Episodes) -> float:
@@ -79,5 +79,6 @@ def summarise(episodes: Episodes, baseline: Episodes | None = None) -> list[dict
     return rows
 
 
-def _around(centre: float, half: float, lowest: float) -> Interval:
+def around(centre: float, half: float, lowest: float) -> Interval:
+    """Returns the interval `centre` ± `half`, within `lowest` and 1."""
     return float(max(lowest, centre - half)), float(min(1, centre + half))

@@ -5,10 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from egolap.config.model import VisionConfig
+from egolap.config.model import STEM_SIZE, VisionConfig
 from egolap.model import keypoints
 from egolap.model.layers import Weights, linear, rms, scope, self_attention
 from egolap.model.trunk import PrefixInputs
+
+STEM_GAIN = 2.0  # pixels vary by about a half
 
 
 def observe(
@@ -42,10 +44,11 @@ def encode_images(
     """Encodes pixels in [0, 255] as image tokens, camera after camera. Only keypoints need the `instruction`."""
     weights = scope(weights, "vision")
     b, c = images.shape[:2]
-    side, patch = config.image_size // config.patch_size, config.patch_size
-    grid = images.reshape(b, c, side, patch, side, patch, 3).swapaxes(3, 4)
-    patches = grid.reshape(b, c, side * side, -1)
-    x = linear(weights, "patch", patches / 127.5 - 1) + weights["position"]
+    pixels, patch = images / 127.5 - 1, config.patch_size
+    if config.stem_width:
+        pixels = jax.nn.relu(STEM_GAIN * linear(weights, "stem", _squares(pixels, STEM_SIZE)))
+        patch //= STEM_SIZE
+    x = linear(weights, "patch", _squares(pixels, patch).reshape(b, c, config.patches, -1)) + weights["position"]
     if config.keypoints:
         tokens = keypoints.encode(weights, images / 127.5 - 1, jnp.asarray(instruction)) + weights["keypoint_position"]
         x = jnp.concatenate([x, tokens], axis=2) + weights["camera"][:c, None]
@@ -55,6 +58,12 @@ def encode_images(
         x = block(config.heads, scope(weights, str(layer)), x)
     x = _layer_norm(weights, "norm", x)
     return linear(weights, "projector", x).reshape(b, c * x.shape[2], -1)
+
+
+def _squares(grid: Float[Array, "B C S S D"], size: int) -> Float[Array, "B C side side joined"]:
+    """Joins each `size` × `size` square of a grid into one vector."""
+    b, c, side = *grid.shape[:2], grid.shape[2] // size
+    return grid.reshape(b, c, side, size, side, size, -1).swapaxes(3, 4).reshape(b, c, side, side, -1)
 
 
 def _block(heads: int, block: Weights, x: Float[Array, "B C N D"]) -> Float[Array, "B C N D"]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from egolap.config.model import STATE_SIZE, ModelConfig, TrunkConfig, VisionConfig
+from egolap.config.model import STATE_SIZE, STEM_SIZE, ModelConfig, TrunkConfig, VisionConfig
 
 HostWeights = dict[str, np.ndarray]
 KEYPOINT_MOMENTS = 6
@@ -92,6 +92,9 @@ def dense(name: str, rows: int, columns: int, bias: bool = False, gain: float = 
 def _vision(config: VisionConfig, out_width: int) -> dict[str, ParameterSpec]:
     width = config.width
     tensors = dense("vision.patch", 3 * config.patch_size**2, width, bias=True)
+    if config.stem_width:
+        tensors = dense("vision.patch", config.stem_width * (config.patch_size // STEM_SIZE) ** 2, width, bias=True)
+        tensors |= dense("vision.stem", 3 * STEM_SIZE**2, config.stem_width, bias=True)
     tensors["vision.position"] = ParameterSpec((config.patches, width), width**-0.5)
     if config.state_token:
         tensors["vision.state.kernel"] = ParameterSpec((STATE_SIZE, out_width), 0.5)

@@ -10,6 +10,7 @@ from etils import epath
 from tqdm import tqdm
 
 from egolap import files
+from egolap.benchmarks import catalogue
 from egolap.checkpoints import manifest
 from egolap.checkpoints.manifest import Checkpoint
 from egolap.cluster import ray_backend
@@ -18,7 +19,7 @@ from egolap.cluster.workers import LOGS, Backend, Role
 from egolap.config.closed_loop import SimConfig
 from egolap.config.hardware import ClusterConfig
 from egolap.envs.runner import EpisodeRequest, EpisodeRunner
-from egolap.evaluation import success
+from egolap.evaluation import published, success
 from egolap.runs import sim_results
 from egolap.runs.folder import RunFolder
 from egolap.runs.sim_results import SimResult
@@ -44,7 +45,7 @@ def evaluate(
     *by_task, overall = success.summarise(*(each.episodes for each in results))
     overall.pop("task")
     return (
-        {"tasks": by_task}
+        {"tasks": by_task, "groups": published.summarise(*(each.episodes for each in results))}
         | overall
         | {"control": config.control, "step": results[0].step, "videos": str(results[0].folder)}
     )
@@ -77,11 +78,13 @@ def measure(
 ) -> SimResult:
     """Run a checkpoint's episodes, and keep the result under `home`.
 
-    The suite's results are not measured twice. Those of a user's environment are, since it may have changed.
+    The suite's and the benchmarks' results are not measured twice. Those of a user's environment or interpreter are,
+    since it may have changed.
     """
     policy = f"{checkpoint.weights_digest} in {checkpoint.metadata.model.expert.denoising_steps} steps"
     folder, names = sim_results.place(home, policy, purpose, config), tasks.select(config.tasks)
-    if (folder / sim_results.EPISODES).exists() and all(map(tasks.is_builtin, names)):
+    are_fixed = not config.python and all(tasks.is_builtin(name) or catalogue.benchmark_of(name) for name in names)
+    if are_fixed and (folder / sim_results.EPISODES).exists():
         return sim_results.read(folder)
     folder.mkdir(parents=True, exist_ok=True)
     seeds = range(FIRST_SEEDS[purpose], FIRST_SEEDS[purpose] + config.episodes)

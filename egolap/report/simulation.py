@@ -7,7 +7,7 @@ from typing import Any
 
 from etils import epath
 
-from egolap.evaluation import success
+from egolap.evaluation import published, success
 from egolap.evaluation.paired import Difference
 from egolap.report import charts
 from egolap.report.charts import Chart
@@ -85,7 +85,7 @@ def _evaluation(result: SimResult) -> dict[str, Any]:
     return {
         "step": result.step,
         "control": result.settings["control"],
-        "rows": success.summarise(result.episodes),
+        "rows": _rows(result.episodes),
         "videos": list(_videos(result).values()),
     }
 
@@ -95,9 +95,13 @@ def _before_and_after(start: SimResult, result: SimResult) -> dict[str, Any]:
     return {
         "step": result.step,
         "control": result.settings["control"],
-        "rows": [row | {"change": difference(row)} for row in success.summarise(result.episodes, start.episodes)],
+        "rows": [row | {"change": difference(row)} for row in _rows(result.episodes, start.episodes)],
         "videos": [(before[task], after[task]) for task in after if task in before],
     }
+
+
+def _rows(episodes: success.Episodes, baseline: success.Episodes | None = None) -> list[dict[str, Any]]:
+    return success.summarise(episodes, baseline) + published.summarise(episodes, baseline)
 
 
 def _videos(result: SimResult) -> dict[str, dict[str, Any]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import warnings
 from typing import Any
 
@@ -23,6 +22,7 @@ TABLE_CENTRE = [0, 0.7, 0.1]
 
 STEPS_PER_FRAME = 3  # of a demonstration
 LONGEST_DEMONSTRATION = 300  # steps
+ATTEMPTS = 50
 FRAMES_AFTER_SUCCESS = 4  # or a policy would learn to stop on the very edge of success
 NOISE, NOISE_MEMORY = 0.25, 0.8  # the largest σ of the noise on an expert's actions, and its correlation over a step
 DEMONSTRATION_LAYOUTS = 1_000_000  # those from this seed on are kept for evaluation
@@ -99,33 +99,33 @@ class MetaWorld(gymnasium.Env):
 
     def demonstrate(self, index: int) -> dict[str, Any]:
         """Records the scripted expert, a little disturbed so that it shows how to recover. A failure is tried anew."""
-        for attempt in itertools.count():
+        for attempt in range(ATTEMPTS):
             rng = np.random.default_rng([index, attempt])
             self.reset(seed=int(rng.integers(DEMONSTRATION_LAYOUTS)))
             if rng.random() < 0.5:  # or the hand's position would tell a policy where things are
                 stray = rng.uniform([-1, -0.7, -0.3], [1, 0.5, 0.7])
                 for step in range(12):
                     self._act(np.append(stray * (step < 8), -1))
-            frames, success = self.record(rng, NOISE * rng.random() / (1 + attempt))
+            recording, success = self.record(rng, NOISE * rng.random() / (1 + attempt), LONGEST_DEMONSTRATION)
             if success:
-                break
-        images, states, commands = zip(*frames, strict=True)
-        recording = {"images": {"base": np.array(images)}, "states": np.array(states), "commands": np.array(commands)}
-        return recording | {"instruction": self._instruction, "fps": STEPS_PER_SECOND / STEPS_PER_FRAME}
+                return recording
+        raise RuntimeError(f"the expert failed on {ATTEMPTS} layouts in a row")
 
-    def record(self, rng: np.random.Generator, noise: float) -> tuple[list[tuple[np.ndarray, ...]], bool]:
-        """Runs the expert from here. Returns each frame's image, state and commanded pose, and whether it succeeded."""
-        drift, gripper, frames, last = np.zeros(3), 1.0, [], LONGEST_DEMONSTRATION // STEPS_PER_FRAME
-        success = False
-        while True:
-            frames.append((self.render(), self._state(), np.array([*self._command, *DOWN, gripper])))
-            if len(frames) > last:
-                return frames, success
-            for _ in range(STEPS_PER_FRAME):
+    def record(self, rng: np.random.Generator, noise: float, max_steps: int) -> tuple[dict[str, Any], bool]:
+        """Runs the expert from here. Returns its images, states and commanded poses, and whether it succeeded."""
+        images, states, commands = [], [], []
+        drift, gripper, success, frames = np.zeros(3), 1.0, False, max_steps // STEPS_PER_FRAME
+        while len(images) <= frames:
+            for _ in range(STEPS_PER_FRAME if images else 0):
                 motion, gripper = self.expert()
                 drift = NOISE_MEMORY * drift + rng.normal(0, noise * (1 - NOISE_MEMORY**2) ** 0.5, 3)
                 if self._act(np.append(motion + drift, 1 - 2 * gripper)) and not success:
-                    success, last = True, len(frames) + FRAMES_AFTER_SUCCESS
+                    success, frames = True, len(images) + FRAMES_AFTER_SUCCESS
+            images.append(self.render())
+            states.append(self._state())
+            commands.append([*self._command, *DOWN, gripper])
+        recording = {"images": {"base": np.array(images)}, "states": np.array(states), "commands": np.array(commands)}
+        return recording | {"instruction": self._instruction, "fps": STEPS_PER_SECOND / STEPS_PER_FRAME}, success
 
     def expert(self) -> tuple[np.ndarray, float]:
         """The scripted expert's motion in Meta-World's units, and its gripper from 0 (closed hard) to 1 (open).
