@@ -4,10 +4,11 @@ import difflib
 from typing import Any
 
 from egolap.benchmarks.benchmark import Benchmark
+from egolap.benchmarks.libero import LIBERO
 from egolap.benchmarks.metaworld import METAWORLD
 from egolap.errors import UserError
 
-BENCHMARKS = {benchmark.name: benchmark for benchmark in (METAWORLD,)}
+BENCHMARKS = {benchmark.name: benchmark for benchmark in (METAWORLD, LIBERO)}
 
 
 def benchmark_of(name: str) -> Benchmark | None:

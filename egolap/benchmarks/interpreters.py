@@ -40,7 +40,9 @@ def install(benchmark: Benchmark) -> None:
         raise UserError("install needs the uv package; install the `benchmarks` extra")
     home = folder(benchmark)
     _uv("venv", "--allow-existing", "--no-project", "--python", benchmark.pythons, str(home))
-    _uv("pip", "install", "--compile-bytecode", "--python", str(home), *benchmark.requirements)
+    excluded = home / "egolap-excluded.txt"
+    excluded.write_text("\n".join(benchmark.excluded), encoding="utf-8")
+    _uv("pip", "install", "--compile-bytecode", "--python", str(home), "--excludes", str(excluded), *benchmark.requirements)
     (home / INSTALLED).write_text("\n".join(benchmark.requirements), encoding="utf-8")
 
 

@@ -76,6 +76,7 @@ METAWORLD = Benchmark(
     # Published figures have this MuJoCo. Later ones collide differently, and the experts fail more often.
     requirements=["metaworld==3.1.2", "mujoco==3.3.0", "gymnasium~=1.4.0"],
     pythons=">=3.11,<3.14",
+    protocol={"replan_seconds": 0.2, "episodes": 20},
     has_experts=True,
     is_light=True,
     shorter_horizon=160,

@@ -5,6 +5,7 @@ Like a wrist camera, they show things relative to the tool. So what is learnt at
 
 from collections.abc import Sequence
 
+import einops
 import numpy as np
 import simplejpeg
 from jaxtyping import Float, UInt8
@@ -30,9 +31,10 @@ def foveate(
     across, down = project(config, position)
     rows = _resampling(down, config.widths, height, size // 2)
     columns = _resampling(across, config.widths, width, size // 2)
-    strips = rows.reshape(-1, height) @ image.reshape(height, -1).astype(np.float32)
-    views = columns[:, None] @ strips.reshape(4, size // 2, width, 3)
-    return views.reshape(2, 2, size // 2, -1).swapaxes(1, 2).reshape(size, size, 3).round().astype(np.uint8)
+    # A product for each view and colour is too small for BLAS to start threads, which would spin beside JAX's.
+    planes = np.ascontiguousarray(image.transpose(2, 0, 1), np.float32)
+    views = (rows[:, None] @ planes @ columns[:, None].mT).round().astype(np.uint8)
+    return einops.rearrange(views, "(down across) colour y x -> (down y) (across x) colour", down=2)
 
 
 def _resampling(centre: float, widths: Sequence[float], pixels: int, count: int) -> Float[np.ndarray, "V count pixels"]:

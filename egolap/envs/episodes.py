@@ -42,7 +42,8 @@ class Episode:
 
     def request(self, seed: Sequence[int] | None = None) -> Request:
         """What a policy is asked at this moment."""
-        return Request(self.latest["instruction"], self.latest["images"], self.latest["state"], seed=seed)
+        seen = self.latest
+        return Request(seen["instruction"], seen["images"], seen["state"], frame=seen["frame"], seed=seed)
 
 
 Decide = Callable[[list[Episode]], list[EnvActions]]
@@ -94,6 +95,11 @@ def follow(episode: Episode, answer: Answer, replan_seconds: float) -> EnvAction
     steps = steps_per_decision(episode, replan_seconds)
     if takes_rows(episode, answer):
         return answer.actions[:steps]
+    if episode.latest["action_shape"] == answer.actions.shape[1:]:
+        raise UserError(
+            f"{episode.plan.task} takes an imported model's own actions, and this checkpoint gives tool poses; "
+            "use one that `egolap import` made"
+        )
     if answer.frame is None:
         raise UserError(
             f"this imported model's actions are not tool motions, and {episode.plan.task} does not take them as they "

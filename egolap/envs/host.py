@@ -110,7 +110,8 @@ def _seen(task: str, observation: Any, info: dict[str, Any]) -> dict[str, Any]:
         seen = {"instruction": observation["instruction"], "images": images, "state": np.array(observation["state"])}
     except (LookupError, TypeError, AttributeError):
         raise ContractError(f"{task} must observe a dict of `instruction`, `images` and `state`") from None
-    return seen | {"privileged": np.array(info.get("privileged", ()), np.float32).ravel()}
+    privileged = np.array(info.get("privileged", ()), np.float32).ravel()
+    return seen | {"frame": observation.get("action_frame"), "privileged": privileged}
 
 
 def _copy(image: Any) -> Any:

@@ -12,6 +12,7 @@ import weakref
 from typing import Any
 
 from egolap.benchmarks import catalogue, interpreters
+from egolap.checkpoints.manifest import ModelMetadata
 from egolap.envs import host
 from egolap.errors import UserError
 from egolap.sim import tasks
@@ -86,12 +87,14 @@ class ChildHost:
 class Hosts:
     """Starts and steps episodes of any task.
 
-    `python` is the interpreter of users' environments, and overrides a benchmark's own. In `training`, a benchmark may
-    judge success less often.
+    `python` is the interpreter of users' environments, and overrides a benchmark's own. A benchmark's adapter is told
+    whose client the `policy` was made for, and whether this is `training`, when it may judge success less often.
     """
 
-    def __init__(self, python: str, seconds: float, training: bool = False) -> None:
-        self._python, self._seconds, self._training = python, seconds, training
+    def __init__(self, python: str, seconds: float, policy: ModelMetadata | None = None, training: bool = False) -> None:
+        self._python, self._seconds = python, seconds
+        is_openpi = policy and policy.conventions.prompt != "lap"
+        self._adapter_options = {"client": "openpi" if is_openpi else "lap", "training": training}
         self._here = host.Host()
         self._children: dict[str, ChildHost] = {}  # by benchmark; users' environments are under ""
 
@@ -118,7 +121,7 @@ class Hosts:
         """A task's Gymnasium id and options."""
         if benchmark := catalogue.benchmark_of(task):
             env_id, options = catalogue.environment(benchmark, task)
-            return env_id, options | {"training": self._training}
+            return env_id, options | self._adapter_options
         if tasks.is_builtin(task):
             name, look = tasks.split_look(task)
             return f"egolap.sim.tabletop:{name}-v0", {"look": look}

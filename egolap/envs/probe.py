@@ -31,7 +31,7 @@ def probe(config: EnvironmentConfig, metadata: ModelMetadata, privileged: bool) 
         return follow(episode, answer, config.replan_seconds)
 
     plans = [EpisodePlan(task=name, seed=0, max_steps=STEPS) for name in names for _ in range(2)]
-    with contextlib.closing(Hosts(config.python, config.seconds)) as hosts:
+    with contextlib.closing(Hosts(config.python, config.seconds, metadata)) as hosts:
         episodes = run_episodes(hosts, plans, lambda running: list(map(act, running)), batch=1)
     for episode in episodes:
         if episode.error:

@@ -48,7 +48,6 @@ class EpisodeRunner:
 
     def __init__(self, checkpoint: str, config: SimConfig) -> None:
         self._config = config
-        self._hosts = Hosts(config.python, config.seconds)
         self._policy = Policy(
             checkpoint,
             embodiment=config.embodiment or None,
@@ -56,6 +55,7 @@ class EpisodeRunner:
             noise=config.noise,
             text_only=config.control == "language",
         )
+        self._hosts = Hosts(config.python, config.seconds, self._policy.metadata)
 
     def run(self, request: EpisodeRequest) -> list[Outcome]:
         """Runs the requested episodes in a batch."""

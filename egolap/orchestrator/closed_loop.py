@@ -41,6 +41,7 @@ def evaluate(
     """
     if home := RunFolder.holding(manifest.find(run).folder):
         config = as_in_run(config, home)
+    config = _as_published(config)
     results = measure_all(list(filter(None, (run, against))), config, address)
     *by_task, overall = success.summarise(*(each.episodes for each in results))
     overall.pop("task")
@@ -54,6 +55,14 @@ def evaluate(
 def as_in_run(config: SimConfig, run: RunFolder) -> SimConfig:
     """Fill in what `config` does not say of the environment, from a run."""
     return config.model_copy(update=run.info().settings.environment | config.model_dump(exclude_unset=True))
+
+
+def _as_published(config: SimConfig) -> SimConfig:
+    """Fill in what `config` still does not say from its benchmark's protocol, if all its tasks are one benchmark's."""
+    first, *others = map(catalogue.benchmark_of, tasks.select(config.tasks))
+    if first is None or any(other is not first for other in others):
+        return config
+    return config.model_copy(update=first.protocol | config.model_dump(exclude_unset=True))
 
 
 def measure_all(runs: Sequence[files.PathLike], config: SimConfig, address: str = "") -> list[SimResult]:
