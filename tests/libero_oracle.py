@@ -21,7 +21,9 @@ env = OffScreenRenderEnv(
     bddl_file_name=f"{get_libero_path('bddl_files')}/{name}.bddl", camera_heights=256, camera_widths=256
 )
 env.reset()
-starts = pickle.loads(zipfile.Path(f"{get_libero_path('init_states')}/{name}.pruned_init", "archive/data.pkl").read_bytes())
+starts = pickle.loads(
+    zipfile.Path(f"{get_libero_path('init_states')}/{name}.pruned_init", "archive/data.pkl").read_bytes()
+)
 env.set_init_state(starts[start])
 for action in [[0, 0, 0, 0, 0, 0, -1]] * 10 + actions:
     sensed, *_ = env.step(action)

@@ -161,7 +161,7 @@ class Explorer:
                 request, robot, _ = ran.processed[row]
                 state = np.concatenate([ran.trunk_features[row], robot.normalise_state(request.state)])
             if not 0 < len(state) <= size - len(tasks) or not np.isfinite(state).all():
-                raise UserError(f"{task} must give `privileged` as finite numbers, equally many at each decision")
+                raise UserError(f"{task} must give `privileged` as finite numbers, and no more than at its start")
             features = np.zeros(size, np.float32)
             features[tasks.index(task)] = 1
             features[len(tasks) : len(tasks) + len(state)] = state

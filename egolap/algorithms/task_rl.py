@@ -16,6 +16,7 @@ from egolap.actors.requests import EpisodesRequest, ExplorerSettings
 from egolap.algorithms import curriculum
 from egolap.algorithms.base import Algorithm, Experience, RunContext
 from egolap.algorithms.replay import Replay, sample_episodes
+from egolap.benchmarks import catalogue
 from egolap.checkpoints.manifest import Checkpoint, ModelMetadata
 from egolap.cluster.workers import Role
 from egolap.config.task_rl import TaskRlConfig
@@ -62,7 +63,10 @@ class TaskRl(Algorithm[TaskRlConfig]):
             start.metadata.processor(data, trained_on)  # refuses another robot's demonstrations
         elif config.data:
             raise UserError("rl reads data only as demonstrations; set supervised.flow_weight, or leave --data out")
-        probe(config.env, start.metadata, config.critic.privileged)
+        # A benchmark's tasks are slow to load, and one of them shows whether it is installed and suits the start.
+        names = tasks.select(config.env.tasks)
+        by_source = {name.partition(":")[0] if catalogue.benchmark_of(name) else name: name for name in names}
+        probe(config.env.model_copy(update={"tasks": [*by_source.values()]}), start.metadata, config.critic.privileged)
 
     @classmethod
     def metadata(cls, config: TaskRlConfig, start: ModelMetadata) -> ModelMetadata:

@@ -24,7 +24,9 @@ def expand(benchmark: Benchmark, name: str) -> list[str]:
     known = sets | {task: [task] for task in benchmark.options}
     if stem not in known:
         closest = difflib.get_close_matches(stem, benchmark.options, n=1, cutoff=0)[0]
-        raise UserError(f"no task '{name}'; after {benchmark.name}: give {', '.join(sets)}, or a task such as {closest}")
+        raise UserError(
+            f"no task '{name}'; after {benchmark.name}: give {', '.join(sets)}, or a task such as {closest}"
+        )
     return [f"{benchmark.name}:{task}" for task in known[stem]]
 
 

@@ -42,7 +42,16 @@ def install(benchmark: Benchmark) -> None:
     _uv("venv", "--allow-existing", "--no-project", "--python", benchmark.pythons, str(home))
     excluded = home / "egolap-excluded.txt"
     excluded.write_text("\n".join(benchmark.excluded), encoding="utf-8")
-    _uv("pip", "install", "--compile-bytecode", "--python", str(home), "--excludes", str(excluded), *benchmark.requirements)
+    _uv(
+        "pip",
+        "install",
+        "--compile-bytecode",
+        "--python",
+        str(home),
+        "--excludes",
+        str(excluded),
+        *benchmark.requirements,
+    )
     (home / INSTALLED).write_text("\n".join(benchmark.requirements), encoding="utf-8")
 
 

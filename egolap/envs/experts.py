@@ -39,7 +39,9 @@ def record(name: str, tasks: Sequence[str], episodes: int, out: files.PathLike, 
     # Coprime with the number of tasks, so that each has its turn to be held out.
     holdout_every = next(n for n in itertools.count(LEAST_HOLDOUT_EVERY) if math.gcd(n, len(tasks)) == 1)
     try:
-        return write_set(name, range(episodes), read, Layout(frame="base", holdout_every=holdout_every), out, notes=[note])
+        return write_set(
+            name, range(episodes), read, Layout(frame="base", holdout_every=holdout_every), out, notes=[note]
+        )
     finally:
         for hosts in by_thread.values():
             hosts.close()

@@ -91,7 +91,9 @@ class Hosts:
     whose client the `policy` was made for, and whether this is `training`, when it may judge success less often.
     """
 
-    def __init__(self, python: str, seconds: float, policy: ModelMetadata | None = None, training: bool = False) -> None:
+    def __init__(
+        self, python: str, seconds: float, policy: ModelMetadata | None = None, training: bool = False
+    ) -> None:
         self._python, self._seconds = python, seconds
         is_openpi = policy and policy.conventions.prompt != "lap"
         self._adapter_options = {"client": "openpi" if is_openpi else "lap", "training": training}

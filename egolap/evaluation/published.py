@@ -59,7 +59,9 @@ def _rows(
     if baseline:
         before = by_layout(baseline, "success")
         mean["baseline"] = float(before.mean())
-        mean["difference"], mean["difference_interval"] = _mean_and_interval(by_layout(episodes, "success") - before, -1)
+        mean["difference"], mean["difference_interval"] = _mean_and_interval(
+            by_layout(episodes, "success") - before, -1
+        )
     return [*rows, mean]
 
 

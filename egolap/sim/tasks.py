@@ -103,7 +103,9 @@ def _expand(name: str) -> list[str]:
         suffix = "" if look == looks.STANDARD else f"@{look}"
         return [each + suffix for each in found]
     if ":" not in stem and "-v" not in stem:
-        raise UserError(f"no task '{stem}'; give all, a family, a Gymnasium id, metaworld:mt50, or one of {', '.join(TASKS)}")
+        raise UserError(
+            f"no task '{stem}'; give all, a family, a Gymnasium id, metaworld:mt50, or one of {', '.join(TASKS)}"
+        )
     if stem != name:
         raise UserError(f"a Gymnasium id takes no look; give {stem}, or one of the suite's tasks with @{look}")
     return [name]

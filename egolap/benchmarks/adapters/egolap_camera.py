@@ -43,7 +43,7 @@ class PlainCamera:
 
 
 def _simplify(model: Any, mesh: int) -> None:
-    """Merges the vertices in each cell of a grid, and drops the triangles that collapse (Rossignac and Borrel, 1993)."""
+    """Merges the vertices in each cell of a grid, and drops the triangles that collapse."""
     vertices = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
     cells = np.round(vertices / CELL_M).astype(int) @ [1, 1 << 16, 1 << 32]
     _, first, cell, counts = np.unique(cells, return_index=True, return_inverse=True, return_counts=True)

@@ -64,7 +64,9 @@ class MetaWorld(gymnasium.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": STEPS_PER_SECOND}
     action_space = gymnasium.spaces.Box(-np.inf, np.inf, (10,))
 
-    def __init__(self, task: str, instruction: str, render_mode: str = "rgb_array", training: bool = False, **_: Any) -> None:
+    def __init__(
+        self, task: str, instruction: str, render_mode: str = "rgb_array", training: bool = False, **_: Any
+    ) -> None:
         self.render_mode, self.looking = render_mode, True
         self._task, self._instruction, self._training = task, instruction, training
         self._stage = stage_of(task)

@@ -23,7 +23,7 @@ def _explained() -> Iterator[None]:
     except Exception as error:  # each missing library fails in a way of its own
         raise gymnasium.error.DependencyNotInstalled(
             f"cannot render without a screen, with MUJOCO_GL={os.environ.get('MUJOCO_GL', '')} ({error!s:.100}); "
-            "install EGL (on Debian or Ubuntu: apt install libegl1 libgl1-mesa-dri), or libosmesa6 with MUJOCO_GL=osmesa"
+            "install EGL (on Debian: apt install libegl1 libgl1-mesa-dri), or libosmesa6 with MUJOCO_GL=osmesa"
         ) from None
 
 
