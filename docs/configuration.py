@@ -24,6 +24,7 @@ INTRODUCTION = """\
 | `cr5` | One arm with a wrist camera, trained from scratch on a CPU. |
 | `tabletop` | The [simulated suite](simulation.md), trained from scratch on a CPU. |
 | `pick`, `pirl` | [RL from task success](task-rl.md) on three of its tasks, by the default method and by πRL's. |
+| `metaworld` | [Meta-World MT50](benchmarks.md), from scratch on a CPU. |
 | `paper` | The paper's sizes and recipe, from PaliGemma, on a TPU pod with GPU samplers. |
 | `abc-vla` | The same sizes with no text, as the [in-domain baseline](baselines.md). |
 | `grid` | The [paper's systems](baselines.md#the-grid) on two simulated tasks. |

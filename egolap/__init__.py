@@ -32,6 +32,7 @@ _DEFINITIONS = {
     "grpo": "orchestrator.grpo:grpo",
     "import_checkpoint": "conversion.convert:import_checkpoint",
     "inspect": "report.inspection:inspect",
+    "install_benchmark": "benchmarks.interpreters:install",
     "load_config": "config.loading:load",
     "load_dataset": "data.mixture:load_dataset",
     "load_spec": "data.spec:load_spec",

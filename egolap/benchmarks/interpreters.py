@@ -9,6 +9,7 @@ from pathlib import Path
 import platformdirs
 
 from egolap.benchmarks.benchmark import Benchmark
+from egolap.benchmarks.catalogue import BENCHMARKS
 from egolap.errors import UserError
 
 ADAPTERS = Path(__file__).with_name("adapters")
@@ -34,8 +35,10 @@ def python(benchmark: Benchmark) -> str:
     return str(folder(benchmark) / "bin/python")
 
 
-def install(benchmark: Benchmark) -> None:
-    """Makes a benchmark's environment with uv, which finds or fetches a Python that suits it."""
+def install(name: str) -> str:
+    """Makes a benchmark's environment with uv, which finds or fetches a Python that suits it. Returns that Python."""
+    if (benchmark := BENCHMARKS.get(name)) is None:
+        raise UserError(f"no benchmark '{name}'; choose from {', '.join(BENCHMARKS)}")
     if not find_spec("uv"):
         raise UserError("install needs the uv package; install the `benchmarks` extra")
     home = folder(benchmark)
@@ -53,6 +56,7 @@ def install(benchmark: Benchmark) -> None:
         *benchmark.requirements,
     )
     (home / INSTALLED).write_text("\n".join(benchmark.requirements), encoding="utf-8")
+    return python(benchmark)
 
 
 def _uv(*arguments: str) -> None:

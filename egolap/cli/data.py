@@ -62,12 +62,11 @@ def simulate(
 
 
 @app.command()
-def install(benchmark: Annotated[Literal["metaworld", "libero"], Argument(help="A published benchmark.")]) -> None:
-    """Install a benchmark's simulator, in a Python environment of its own."""
-    from egolap.benchmarks import catalogue, interpreters
+def install(benchmark: Annotated[str, Argument(help="metaworld or libero.")], as_json: Json = False) -> None:
+    """Install a published benchmark's simulator, in a Python environment of its own."""
+    from egolap.benchmarks.interpreters import install
 
-    interpreters.install(catalogue.BENCHMARKS[benchmark])
-    typer.echo(interpreters.python(catalogue.BENCHMARKS[benchmark]))
+    show({"python": install(benchmark)}, as_json)
 
 
 @data_app.command()

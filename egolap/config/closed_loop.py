@@ -13,7 +13,8 @@ class EnvironmentConfig(Settings):
     """What evaluation and RL both need to know of the environments."""
 
     tasks: Names = ["all"]
-    """Tasks of the suite, their families (pick, place, colour, stack), or Gymnasium ids such as `module:Name-v0`.
+    """Tasks of the suite, their families (pick, place, colour, stack), a benchmark's such as `metaworld:mt50`, or
+    Gymnasium ids such as `module:Name-v0`.
 
     `sim.tasks` defaults to those of a run's simulated data, and `eval` to the run's own."""
     replan_seconds: Annotated[float, Field(gt=0, le=1)] = 0.3

@@ -41,7 +41,10 @@ class VisionConfig(Settings):
     state_token: bool = False
     """Give the state as one learnt token before the images, in place of its 256 bins in the prompt."""
     fovea: FoveaConfig | None = None
-    """Look around the tool. Things then appear where they are relative to it, which few demonstrations can teach."""
+    """Look around the tool. Things then appear where they are relative to it, which few demonstrations can teach.
+
+    `fovea.projection` is the base camera's 3 × 4 matrix, from the first arm's position to fractions of the image across
+    and down. `fovea.widths` are the four views' widths, as such fractions."""
 
     @property
     def patches(self) -> int:

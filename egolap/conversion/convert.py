@@ -89,8 +89,9 @@ def export_checkpoint(
         model = found.metadata.model
         if not model.vision.is_siglip or (layout == "openpi" and model.expert.row_scaling):
             raise UserError(
-                f"{layout} has no keypoints, state token or row scaling, as {checkpoint} has; use `egolap serve`, or "
-                "pre-train with model.vision.keypoints=0 model.vision.state_token=false model.expert.row_scaling=0"
+                f"{layout} has no keypoints, state token, stem, fovea or row scaling, as {checkpoint} has; use "
+                "`egolap serve`, or pre-train with no model.vision.fovea, and with model.vision.keypoints=0 "
+                "model.vision.state_token=false model.vision.stem_width=0 model.expert.row_scaling=0"
             )
         stored = store.Stored(found.folder / manifest.WEIGHTS)
         written = write(folder, found.metadata, stored)
