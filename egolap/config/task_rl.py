@@ -44,6 +44,8 @@ class GuidedConfig(Settings):
     """Offsets over which the critic's slope is averaged, for each decision."""
     gain: PositiveFloat = 20
     """How far a chunk moves, in σ, if one σ would add its whole value. It never moves more than 1.5 σ."""
+    anchor: Share = 0
+    """The share of the way back to the start's chunk by which each target moves. It keeps errors from adding up."""
 
 
 class PpoConfig(Settings):

@@ -76,9 +76,8 @@ class GuidedObjective(ExpertObjective):
     ) -> Lesson:
         """Each decision's target chunk. They are drawn in proportion to their offsets: a stuck robot has none."""
         count, rows, columns = len(advantages), self.shapes.rows, self.shapes.columns
-        chunks = batch.decisions.mean
+        chunks, everyone = batch.decisions.mean, padding.padded_indices(count, self.draw_count(count))
         if not weights.is_on_policy:  # a target beside a stale chunk would undo the updates since
-            everyone = padding.padded_indices(count, self.draw_count(count))
             chunks = self.means(weights.whole(), batch.decisions, everyone)[:count]
         epsilon = generator.standard_normal((count, self.config.guided.candidates, columns), np.float32)
         features, actions = batch.transitions.features[:count], chunks[:, :rows, :columns].mean(1)
@@ -86,6 +85,10 @@ class GuidedObjective(ExpertObjective):
 
         targets = chunks.copy()
         targets[..., :columns] += offsets[:, None]
+        if anchor := self.config.guided.anchor:
+            pull = anchor * (self.means(weights.at_start, batch.decisions, everyone)[:count] - chunks)
+            targets += pull
+            offsets += pull[:, :rows, :columns].mean(1)
         sizes = np.linalg.norm(offsets.astype(float), axis=1) + 1e-12
         return Lesson(targets, generator.choice(count, self.draw_count(count), p=sizes / sizes.sum()))
 

@@ -1,5 +1,6 @@
 """All the weights that an RL learner holds: trainable, frozen, and the versions that actors still sample from."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,7 +32,7 @@ class LearnerWeights:
         self._published = [name for group in groups.values() if group.publish for name in group.specs]
 
         # A checkpoint's weights have their adapters merged in, so the frozen part always comes from the start.
-        start = store.Stored(files.path(setup.start) / manifest.WEIGHTS)
+        self._start = start = store.Stored(files.path(setup.start) / manifest.WEIGHTS)
         self._frozen = start.read(start.arrays.keys() - specs.keys(), mesh.sharding, "float32")
         self._frozen_parts: dict[str, Weights] = {}
         self._added = {name: tensor for name, tensor in specs.items() if name not in start.arrays}
@@ -70,6 +71,12 @@ class LearnerWeights:
             own = {name: weight for name, weight in self._frozen.items() if name.startswith(f"{part}.")}
             self._frozen_parts[part] = cast(own, self._precision)
         return self._frozen_parts[part]
+
+    @functools.cached_property
+    def at_start(self) -> Weights:
+        """Every weight, as the run began with it."""
+        trained = self._start.read(self._start.arrays.keys() - self._frozen.keys(), self._mesh.sharding, "float32")
+        return self.frozen("vision") | self.frozen("trunk") | self.frozen("expert") | cast(trained, self._precision)
 
     @property
     def is_on_policy(self) -> bool:
