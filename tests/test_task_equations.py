@@ -124,3 +124,15 @@ def test_replay_draws_whole_episodes_within_its_budget():
 def test_settings_that_cannot_work_are_refused(settings, reason):
     with pytest.raises(UserError, match=reason):
         TaskRlConfig.parse(settings, "test")
+
+
+@pytest.mark.parametrize(("anchor", "reached"), [(0.0, 60.0), (0.25, 4.0), (1.0, 1.0)])
+def test_an_anchor_bounds_how_far_a_steady_offset_leads(anchor, reached):
+    rng = np.random.default_rng(0)
+    chunks = start = rng.normal(size=(3, 4, 7))
+    offsets = rng.normal(size=(3, 5))
+    for _ in range(60):
+        chunks = guided.anchored_targets(chunks, start, offsets, anchor)
+    np.testing.assert_allclose(
+        chunks - start, np.pad(reached * offsets, [(0, 0), (0, 2)])[:, None].repeat(4, 1), atol=1e-6
+    )

@@ -24,7 +24,7 @@ TOY += ["critic.updates=20", "critic.batch=64", "critic.learning_rate=5e-3", "ch
 
 @pytest.fixture(scope="session")
 def job(sft):
-    return ["rl", "smoke", "--init", sft, "episodes=24", "checkpoint.keep=9", "fleet.staleness=1"]
+    return ["rl", "smoke", "--init", sft, "episodes=24", "checkpoint.keep=9", "fleet.staleness=1", "guided.anchor=0.5"]
 
 
 @pytest.fixture(scope="session")

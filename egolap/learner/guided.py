@@ -22,6 +22,7 @@ from egolap.model.layers import Weights
 from egolap.training.mesh import Mesh
 from egolap.trajectories import Decisions, TaskBatch
 
+HostChunks = Float[np.ndarray, "N steps size"]
 LEAST_VALUE = 0.2  # added to a state's value, so that the critic's noise is not magnified where all seems lost
 FURTHEST = 1.5  # in σ; the critic knows little beyond where the actors have explored
 UNEXECUTED_WEIGHT = 0.1  # of a row that the robot never gets to; it only has to stay in line with the others
@@ -51,6 +52,18 @@ def improvement(
     return config.noise * direction / jnp.maximum(1, jnp.linalg.norm(direction, axis=-1, keepdims=True) / FURTHEST)
 
 
+def anchored_targets(
+    chunks: HostChunks, start: HostChunks, offsets: Float[np.ndarray, "N columns"], anchor: float
+) -> HostChunks:
+    """Computes target = chunk + offset + anchor · (start − chunk), with the offset on every row.
+
+    Without an anchor, each step builds on the last one's errors. With one, a chunk settles at start + offset / anchor.
+    """
+    targets = chunks + anchor * (start - chunks)
+    targets[..., : offsets.shape[1]] += offsets[:, None]
+    return targets
+
+
 def regression_loss(chunk: ActionChunk, target: ActionChunk, rows: int, noise: float) -> Float[Array, " B"]:
     """Computes the squared distance from `target` in units of σ = `noise`, for each of the executed `rows`."""
     row_weights = jnp.where(jnp.arange(chunk.shape[1]) < rows, 1, UNEXECUTED_WEIGHT)
@@ -74,7 +87,7 @@ class GuidedObjective(ExpertObjective):
         weights: LearnerWeights,
         generator: np.random.Generator,
     ) -> Lesson:
-        """Each decision's target chunk. They are drawn in proportion to their offsets: a stuck robot has none."""
+        """Each decision's target chunk. They are drawn in proportion to how far it moves: a stuck robot's does not."""
         count, rows, columns = len(advantages), self.shapes.rows, self.shapes.columns
         chunks, everyone = batch.decisions.mean, padding.padded_indices(count, self.draw_count(count))
         if not weights.is_on_policy:  # a target beside a stale chunk would undo the updates since
@@ -83,13 +96,10 @@ class GuidedObjective(ExpertObjective):
         features, actions = batch.transitions.features[:count], chunks[:, :rows, :columns].mean(1)
         offsets = self._improvement(weights.masters(critic.GROUP), features, actions, epsilon)
 
-        targets = chunks.copy()
-        targets[..., :columns] += offsets[:, None]
-        if anchor := self.config.guided.anchor:
-            pull = anchor * (self.means(weights.at_start, batch.decisions, everyone)[:count] - chunks)
-            targets += pull
-            offsets += pull[:, :rows, :columns].mean(1)
-        sizes = np.linalg.norm(offsets.astype(float), axis=1) + 1e-12
+        anchor = self.config.guided.anchor
+        start = self.means(weights.at_start, batch.decisions, everyone)[:count] if anchor else chunks
+        targets = anchored_targets(chunks, start, offsets, anchor)
+        sizes = np.linalg.norm((targets - chunks)[:, :rows, :columns].mean(1, dtype=float), axis=1) + 1e-12
         return Lesson(targets, generator.choice(count, self.draw_count(count), p=sizes / sizes.sum()))
 
     def losses(

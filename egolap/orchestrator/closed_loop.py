@@ -39,9 +39,7 @@ def evaluate(
 
     What `config` does not say of the environment, such as its tasks, is as the run had it.
     """
-    if home := RunFolder.holding(manifest.find(run).folder):
-        config = as_in_run(config, home)
-    config = _as_published(config)
+    config = as_in_run(config, RunFolder.holding(manifest.find(run).folder))
     results = measure_all(list(filter(None, (run, against))), config, address)
     *by_task, overall = success.summarise(*(each.episodes for each in results))
     overall.pop("task")
@@ -52,17 +50,14 @@ def evaluate(
     )
 
 
-def as_in_run(config: SimConfig, run: RunFolder) -> SimConfig:
-    """Fill in what `config` does not say of the environment, from a run."""
-    return config.model_copy(update=run.info().settings.environment | config.model_dump(exclude_unset=True))
-
-
-def _as_published(config: SimConfig) -> SimConfig:
-    """Fill in what `config` still does not say from its benchmark's protocol, if all its tasks are one benchmark's."""
-    first, *others = map(catalogue.benchmark_of, tasks.select(config.tasks))
-    if first is None or any(other is not first for other in others):
-        return config
-    return config.model_copy(update=first.protocol | config.model_dump(exclude_unset=True))
+def as_in_run(config: SimConfig, run: RunFolder | None) -> SimConfig:
+    """Fill in what `config` does not say of the environment: from a run, and then from its benchmark's protocol."""
+    known = (run.info().settings.environment if run else {}) | config.model_dump(exclude_unset=True)
+    benchmark, *others = map(catalogue.benchmark_of, tasks.select(known.get("tasks", config.tasks)))
+    if benchmark and all(other is benchmark for other in others):
+        # A benchmark has its own horizon, and a run may have trained with a shorter one.
+        known = benchmark.protocol | known | {"max_steps": config.max_steps}
+    return config.model_copy(update=known)
 
 
 def measure_all(runs: Sequence[files.PathLike], config: SimConfig, address: str = "") -> list[SimResult]:
