@@ -15,12 +15,16 @@ from egolap.data import fovea
 from egolap.data.episode import Commands, Episode
 from egolap.data.prepare import write_set
 from egolap.data.spec import Layout
+from egolap.envs.episodes import Episode as Running
+from egolap.envs.episodes import follow
 from egolap.envs.hosts import Hosts
 from egolap.envs.simulate import simulate
 from egolap.errors import UserError
 from egolap.evaluation import published
 from egolap.model import vision, weights
+from egolap.robot_io import Answer
 from egolap.sim import tasks
+from egolap.trajectories import EpisodePlan
 
 GROUPS = ("easy", "medium", "hard", "very-hard")
 
@@ -50,6 +54,15 @@ def test_a_benchmark_that_is_not_installed_says_how_to_be(tmp_path, monkeypatch)
         with pytest.raises(UserError, match=message):
             simulate(2, tmp_path / "set", *arguments)
         assert not (tmp_path / "set").exists()
+
+
+def test_a_policy_that_gives_poses_is_refused_where_actions_are_a_controllers_own():
+    latest = {"rate": 20, "action_shape": (7,), "state": np.array([0, 0, 0, 1, 0, 0, 0, 1, 0, 1.0])}
+    episode = Running(plan=EpisodePlan(task="libero:goal-0", seed=0, max_steps=9), slot=0, latest=latest)
+    chunk = np.arange(70.0).reshape(10, 7)
+    np.testing.assert_array_equal(follow(episode, Answer(chunk, "base", native=False), 0.25), chunk[:5])
+    with pytest.raises(UserError, match="takes an imported model's own actions"):
+        follow(episode, Answer(chunk, "base"), 0.25)
 
 
 def episodes(succeeds, names=tuple(METAWORLD.options)):

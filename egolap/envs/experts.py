@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from egolap import files
+from egolap import files, process
 from egolap.config.closed_loop import EnvironmentConfig
 from egolap.config.model import ARM_STATE
 from egolap.data.dataset import Dataset
@@ -26,24 +26,25 @@ LEAST_HOLDOUT_EVERY = 50  # a benchmark allows few demonstrations, and is judged
 def record(name: str, tasks: Sequence[str], episodes: int, out: files.PathLike, note: str) -> Dataset:
     """Writes `episodes` demonstrations to `out`, in which the tasks take turns."""
     config = EnvironmentConfig()
-    by_thread: dict[int, Hosts] = {}
+    # Each task keeps to one process, so that the memory for loaded tasks does not grow with the cores.
+    processes = [(Hosts(config.python, config.seconds), threading.Lock()) for _ in range(process.cores())]
 
     def read(index: int) -> Episode:
-        hosts = by_thread.setdefault(threading.get_ident(), Hosts(config.python, config.seconds))
-        task = tasks[index % len(tasks)]
+        turn = index % len(tasks)
+        task, (hosts, lock) = tasks[turn], processes[turn % len(processes)]
         try:
-            return as_episode(index, hosts.demonstrate(index, task))
+            with lock:
+                return as_episode(index, hosts.demonstrate(index, task))
         except EnvironmentLostError as lost:
             raise JobError(f"{task} broke in demonstration {index}: {lost}") from lost
 
     # Coprime with the number of tasks, so that each has its turn to be held out.
     holdout_every = next(n for n in itertools.count(LEAST_HOLDOUT_EVERY) if math.gcd(n, len(tasks)) == 1)
+    layout = Layout(frame="base", holdout_every=holdout_every)
     try:
-        return write_set(
-            name, range(episodes), read, Layout(frame="base", holdout_every=holdout_every), out, notes=[note]
-        )
+        return write_set(name, range(episodes), read, layout, out, notes=[note])
     finally:
-        for hosts in by_thread.values():
+        for hosts, _ in processes:
             hosts.close()
 
 

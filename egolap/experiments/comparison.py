@@ -73,9 +73,10 @@ def compare(
     folders = list({os.path.realpath(run.path): run for run in map(RunFolder, runs)}.values())
     if len(folders) < 2:
         raise UserError("compare needs at least two different runs")
-    if on_tasks := [run for run in folders if run.info().command == TaskRlConfig.COMMAND]:
-        sim = closed_loop.as_in_run(sim or SimConfig(), on_tasks[0])
-    elif not data:
+    on_tasks = next((run for run in folders if run.info().command == TaskRlConfig.COMMAND), None)
+    if sim or on_tasks:
+        sim = closed_loop.as_in_run(sim or SimConfig(), on_tasks)
+    if not (on_tasks or data):
         if len({run.info().data_digest for run in folders}) > 1:
             raise UserError("these runs used different sets; pass --data DIR, to evaluate them all on one")
         data = folders[0].dataset().location
