@@ -135,6 +135,8 @@ class Obedient(gymnasium.Env):
 
 
 class Forward:
+    metadata = None
+
     def __init__(self, *_, **__):
         pass
 

@@ -55,7 +55,7 @@ def miss_m(checkpoint):
     [
         ["guided.noise=0.2"],
         pytest.param(["guided.noise=0.2", "env.tasks=Blind-v0"], marks=pytest.mark.long),
-        pytest.param(["method=ppo", "update.passes=2"], marks=pytest.mark.slow),
+        pytest.param(["method=ppo", "update.passes=2"], marks=pytest.mark.long),
         pytest.param(["method=group", "update.passes=2"], marks=pytest.mark.long),
     ],
     ids=["guided", "blind", "ppo", "group"],
@@ -180,7 +180,7 @@ def test_cached_prefixes_change_nothing(job, tmp_path):
     assert outcome(tmp_path / "0") == outcome(tmp_path / "1")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_imported_model_trains_in_its_own_action_space(tmp_path):
     model = imported(tmp_path, "pi05_base", moving(3, 4), moving(4, 5))
     job = ["rl", "smoke", "--init", model, "fleet.actors=0", "episodes=8"]

@@ -23,6 +23,8 @@ def summarise(episodes: Episodes, baseline: Episodes | None = None) -> list[dict
     for benchmark in catalogue.BENCHMARKS.values():
         groups = {group: catalogue.expand(benchmark, f"{benchmark.name}:{group}") for group in benchmark.groups}
         whole = {group: names for group, names in groups.items() if ran.issuperset(names)}
+        if not whole:
+            continue
         rows += _rows(benchmark, whole, episodes, baseline)
         if steps := benchmark.shorter_horizon:
             shorter = _rows(benchmark, whole, within(episodes, steps), baseline and within(baseline, steps))

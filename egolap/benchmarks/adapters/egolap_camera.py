@@ -22,7 +22,7 @@ class PlainCamera:
             self._scene.flags[effect] = False
 
         plain = copy.copy(model)
-        for mesh in np.flatnonzero(plain.mesh_facenum > FINE_MESH):
+        for mesh in np.flatnonzero(plain.mesh_facenum > FINE_MESH).tolist():
             _simplify(plain, mesh)
         quality = plain.vis.quality
         quality.shadowsize = quality.offsamples = 0

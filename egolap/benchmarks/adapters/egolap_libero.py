@@ -115,4 +115,4 @@ def _privileged(sensed: dict[str, np.ndarray]) -> np.ndarray:
     return np.concatenate([sensed["robot0_proprio-state"], sensed["object-state"]])
 
 
-gymnasium.register("libero-v0", Libero)
+gymnasium.register("libero-v0", f"{__name__}:Libero")

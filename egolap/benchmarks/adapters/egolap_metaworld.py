@@ -115,7 +115,8 @@ class MetaWorld(gymnasium.Env):
 
     def record(self, rng: np.random.Generator, noise: float, max_steps: int) -> tuple[dict[str, Any], bool]:
         """Runs the expert from here. Returns its images, states and commanded poses, and whether it succeeded."""
-        images, states, commands = [], [], []
+        images: list[np.ndarray] = []
+        states, commands = [], []
         drift, gripper, success, frames = np.zeros(3), 1.0, False, max_steps // STEPS_PER_FRAME
         while len(images) <= frames:
             for _ in range(STEPS_PER_FRAME if images else 0):
@@ -170,4 +171,4 @@ class MetaWorld(gymnasium.Env):
         return np.concatenate(parts, axis=None)
 
 
-gymnasium.register("metaworld-v0", MetaWorld)
+gymnasium.register("metaworld-v0", f"{__name__}:MetaWorld")
