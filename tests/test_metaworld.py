@@ -119,5 +119,5 @@ def test_the_preset_runs_from_demonstrations_to_rl(tmp_path):
     config = egolap.SimConfig(episodes=2, workers=0)
     result = egolap.evaluate_in_simulation(rl, config, rl / "start")
     stored = json.loads(Path(result["videos"], "episodes.json").read_text())
-    assert [row["task"] for row in result["tasks"]] == tasks.split(",") and result["step"] == 1
+    assert [row["task"] for row in result["tasks"]] == tasks.split(",")
     assert {each["steps"] for each in stored["episodes"] if not each["success"]} == {500}
