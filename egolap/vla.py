@@ -66,7 +66,7 @@ class _Static:
 
 
 class VLA(nnx.Module):
-    """A vision-language-action model: a SigLIP encoder, a Gemma trunk and a flow-matching action expert.
+    """A vision-language-action model: a SigLIP encoder, a Gemma or Llama trunk, and a flow-matching action expert.
 
     `vision`, `trunk` and `expert` hold `nnx.Param`s, as in `vla.trunk.layers[0].q.kernel`. The methods are pure and
     not compiled: call them under `nnx.jit` or `nnx.grad` to train, and through `jit` for inference.
@@ -176,7 +176,9 @@ class VLA(nnx.Module):
         inputs = jnp.concatenate([jnp.broadcast_to(forced, (batch, group, len(forced))), tokens[..., :-1]], axis=-1)
         offsets = jnp.arange(inputs.shape[-1])[None, None]
         causal = jnp.tri(inputs.shape[-1], dtype=bool)[None, None]
-        states, _ = trunk.run_text(weights, prefix.for_text(forced[:1]), inputs, offsets, causal)
+        states, _ = trunk.run_text(
+            self.metadata.model.trunk, weights, prefix.for_text(forced[:1]), inputs, offsets, causal
+        )
 
         predicting = states[:, :, -limit:].reshape(batch, group * limit, -1)
         nodes = jnp.broadcast_to(jnp.arange(group * limit).reshape(group, limit), tokens.shape)

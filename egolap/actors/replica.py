@@ -17,12 +17,10 @@ from egolap.config.model import ARM_STATE
 from egolap.data import padding
 from egolap.data.observation import Observation, ObservationBatch
 from egolap.language.automaton import build_automaton
-from egolap.language.tokens import EOS
 from egolap.model import decoding, trunk, vision
 from egolap.rollouts import Completions
+from egolap.training.feature_cache import open_cache
 from egolap.training.mesh import Mesh
-
-NEVER = -1  # as a stop token
 
 
 class Replica(ActorWeights):
@@ -38,11 +36,11 @@ class Replica(ActorWeights):
         self.automaton = build_automaton(self.processor.tokenizer, settings.sampling)
 
         model, sampling = self.metadata.model, settings.sampling
+        self._features = open_cache(model, self.stored.read, self.mesh, settings.precision, settings.feature_cache_gib)
         self._observe = self.mesh.jit(functools.partial(vision.observe, model.vision), mostly_prefix=True)
         self.encode = self.mesh.jit(functools.partial(trunk.encode_prefix, model.trunk), mostly_prefix=True)
         self.concatenate = self.mesh.jit(lambda parts: jax.tree.map(lambda *x: jnp.concatenate(x), *parts))
-        stop = NEVER if sampling.ignore_eos else EOS
-        options: dict[str, Any] = {"temperature": sampling.temperature, "stop": stop, "merge": sampling.merge}
+        options = sampling.model_dump(include={"temperature", "ignore_eos", "merge"})
         decode = functools.partial(decoding.decode, model.trunk, **options)
         self._decode = self.mesh.jit(decode)
         self._decode_under_grammar = self.mesh.jit(
@@ -54,7 +52,7 @@ class Replica(ActorWeights):
     ) -> list[ObservationBatch]:
         """The observations in batches with one for each device. So an observation's features never depend on others."""
         batch = self.processor.batch(observations, prompt_length=self.settings.prompt_length, prompts=prompts)
-        return split_rows(self.fill(batch), self.mesh.size)
+        return split_rows(self.fill(self._features(batch)), self.mesh.size)
 
     def observe(self, batch: ObservationBatch, reference: bool = False) -> trunk.PrefixInputs:
         """Run the latest vision encoder, or the `reference`'s, on one of `device_batches`."""

@@ -27,6 +27,7 @@ class SamplerSettings:
     hardware: RoleConfig = RoleConfig()
     scoring: UpdateConfig = UpdateConfig()  # the reference is scored in the learner's sizes
     lora_rank: int = 0
+    feature_cache_gib: float = 0
 
     @property
     def request_size(self) -> int:

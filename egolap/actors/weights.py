@@ -4,6 +4,7 @@ from egolap.checkpoints import manifest, store
 from egolap.checkpoints.manifest import Checkpoint
 from egolap.model.layers import Weights
 from egolap.training import sync
+from egolap.training.frozen import FrozenWeights
 from egolap.training.mesh import Mesh
 
 
@@ -11,10 +12,10 @@ class ActorWeights:
     """Each of `vision`, `trunk` and `expert` goes onto the devices when it is first asked for."""
 
     def __init__(self, start: Checkpoint, mesh: Mesh, precision: str) -> None:
-        self.mesh, self._precision = mesh, precision
+        self.mesh = mesh
         self.version: sync.Version | None = None
-        self._stored = store.Stored(start.folder / manifest.WEIGHTS)
-        self._reference: dict[str, Weights] = {}
+        self.stored = store.Stored(start.folder / manifest.WEIGHTS)
+        self._reference = FrozenWeights(self.stored.read, self.stored.arrays, mesh, precision)
         self._current: dict[str, Weights] = {}
 
     def load(self, update: sync.WeightUpdate) -> None:
@@ -24,10 +25,7 @@ class ActorWeights:
 
     def reference(self, part: str) -> Weights:
         """The starting weights of `vision`, `trunk` or `expert`."""
-        if part not in self._reference:
-            names = {name for name in self._stored.arrays if name.startswith(f"{part}.")}
-            self._reference[part] = self.mesh.shard_weights(self._stored.read(names, dtype=self._precision))
-        return self._reference[part]
+        return self._reference.part(part)
 
     def trained(self, part: str) -> Weights:
         """The weights of a part that the learner has published."""

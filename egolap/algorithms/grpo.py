@@ -64,6 +64,9 @@ class Grpo(LanguageAlgorithm):
             validation_episodes=self.config.validation_episodes,
             seed=self.run.folder.info().data_order.seed ^ OTHER_ORDER,
             remat=self.config.learner.remat,
+            start=str(self.run.folder.start),
+            precision=self.config.precision,
+            feature_cache_gib=self.config.feature_cache_gib,
         )
 
     def batch(self, groups: Sequence[Group], scores: Sequence[Scores]) -> GroupBatch:

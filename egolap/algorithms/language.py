@@ -53,6 +53,7 @@ class LanguageAlgorithm(Algorithm[GrpoConfig]):
             hardware=self.config.sampler,
             scoring=self.config.update,
             lora_rank=self.config.lora.rank,
+            feature_cache_gib=self.config.feature_cache_gib,
         )
         if self.config.sampling.backend == "vllm" and not run.backend.remote:
             share_gpu()  # before the learner starts JAX in this process
@@ -75,6 +76,8 @@ class LanguageAlgorithm(Algorithm[GrpoConfig]):
             )
         if not metadata.has_language_actions:
             raise UserError(f"{start.folder} has not learnt language actions; run `egolap pretrain --init` on it")
+        if sampling.backend == "vllm" and metadata.model.trunk.causal_prefix:
+            raise UserError("the vLLM back end has only PaliGemma's trunk and two-way prefix; set sampling.backend=jax")
         processor = metadata.processor(data, trained_on)
         processor.tokenizer.marker(sampling.mode)  # refuses a mode that the checkpoint lacks
         longest = processor.token_counts(data.train).action

@@ -77,7 +77,7 @@ class ModelMetadata(Settings):
         for name, robot in robots.items():
             if robot.action_size > self.model.expert.size:
                 raise UserError(f"{name} has {robot.action_size} action columns, which is over model.expert.size")
-        return Processor(Tokenizer(self.tokenizer, self.conventions), self.model, robots)
+        return Processor(Tokenizer(self.tokenizer, self.conventions, self.model.trunk), self.model, robots)
 
     def having_seen(self, data: Mixture) -> Self:
         """Returns this metadata, for a model that has also been trained on `data`."""

@@ -5,16 +5,18 @@ The defaults are the paper's where it gives one.
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from egolap.config.base import Command, Decay, Settings
 from egolap.config.closed_loop import Names, PeriodicSimConfig, SimConfig
 from egolap.config.grpo import LoraConfig, LossConfig, RewardConfig, SamplingConfig, UpdateConfig
 from egolap.config.hardware import ClusterConfig, FleetConfig, LearnerConfig, RoleConfig
-from egolap.config.model import Conventions, ModelConfig
+from egolap.config.model import AdaptConfig, Conventions, ModelConfig
 from egolap.config.optimizer import GrpoOptimizerConfig, OptimizerConfig
 from egolap.config.supervised import CoTrainingConfig, SupervisedConfig
 from egolap.config.target import TargetConfig
+
+UNCHANGED_IMAGES = "augmentation={crop=1, shift=0, rotation_deg=0, colour=0}"
 
 
 class CheckpointConfig(Settings):
@@ -48,7 +50,7 @@ class JobConfig(Command):
         *("learner.cpus", "learner.resources", "learner.python"),
     )
     # These change the order of sums, and so the last bits. A job must be able to move, so they get a notice.
-    HARDWARE: ClassVar[tuple[str, ...]] = ("learner", "sampler")
+    HARDWARE: ClassVar[tuple[str, ...]] = ("learner", "sampler", "feature_cache_gib")
 
     steps: PositiveInt
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
@@ -105,7 +107,13 @@ class PretrainConfig(SupervisedConfig, JobConfig):
 
     steps: PositiveInt = 40_000
     base: str = ""
-    """A PaliGemma to start from if there is no `--init`, by hub name or folder. Empty starts from random weights."""
+    """A PaliGemma or SmolVLM, by hub name or folder, to start from if there is no `--init`. Empty is random weights."""
+    adapt: AdaptConfig = AdaptConfig()
+    lora: LoraConfig = LoraConfig()
+    freeze_vision: bool = False
+    """Leave the vision encoder and its projector as they are."""
+    feature_cache_gib: NonNegativeFloat = 0
+    """If positive, each image's features are computed once, and so much of them is kept on disk for all later jobs."""
     ema_decay: Decay = 0.999
     target: TargetConfig = TargetConfig()
     model: ModelConfig = ModelConfig()
@@ -123,6 +131,8 @@ class PretrainConfig(SupervisedConfig, JobConfig):
             raise ValueError(f"batch_size must be a multiple of microbatches × learner devices, which is {parts}")
         if self.target.actions == "none" and self.insulation:
             raise ValueError("with target.actions=none the trunk learns only from the flow loss; set insulation=false")
+        if self.feature_cache_gib and (not self.freeze_vision or self.augmentation.changes_images):
+            raise ValueError(f"feature_cache_gib needs freeze_vision=true, and {UNCHANGED_IMAGES}")
         return self
 
 
@@ -159,6 +169,8 @@ class GrpoConfig(RlConfig):
     loss: LossConfig = LossConfig()
     update: UpdateConfig = UpdateConfig()
     lora: LoraConfig = LoraConfig()
+    feature_cache_gib: NonNegativeFloat = 0
+    """If positive, each image's features are computed once, and so much of them is kept on disk for all later jobs."""
     supervised: CoTrainingConfig = CoTrainingConfig()
     optimizer: GrpoOptimizerConfig = GrpoOptimizerConfig()
 
@@ -173,6 +185,9 @@ class GrpoConfig(RlConfig):
         parts = self.supervised.microbatches * self.learner.mesh_size
         if self.supervised.is_on and self.supervised.batch_size % parts:
             raise ValueError(f"supervised.batch_size must be a multiple of microbatches × learner devices: {parts}")
+        trains_on_pixels = self.supervised.vision or self.supervised.augmentation.changes_images
+        if self.feature_cache_gib and self.supervised.is_on and trains_on_pixels:
+            raise ValueError(f"feature_cache_gib needs supervised.vision=false, and supervised.{UNCHANGED_IMAGES}")
         if self.fleet.share_prefix and not self._can_share_prefix():
             raise ValueError(
                 "fleet.share_prefix needs no actors, no staleness, one device, one minibatch, the jax back end, "

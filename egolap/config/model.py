@@ -12,9 +12,13 @@ ARM_STATE = 10  # position, 6-D rotation, gripper
 ACTION_SIZE = 2 * ARM_ACTION
 STATE_SIZE = 2 * ARM_STATE
 STEM_SIZE = 4  # pixels
+PAD, EOS, BOS = 0, 1, 2  # in PaliGemma, and in a fitted tokenizer
+FEATURE = -1  # in `VisionConfig.template`, in place of a token id
 
 Row = tuple[float, float, float, float]
 Width = Annotated[float, Field(gt=0, le=1)]
+TokenIds = tuple[NonNegativeInt, ...]
+Activation = Literal["gelu", "silu"]
 
 
 class FoveaConfig(Settings):
@@ -34,6 +38,13 @@ class VisionConfig(Settings):
     width: PositiveInt = 1152
     mlp_width: PositiveInt = 4304
     heads: PositiveInt = 16
+    pixel_shuffle: PositiveInt = 1
+    """The side of the squares of patches that are joined into one token."""
+    projector_bias: bool = True
+    opening: TokenIds = ()
+    """The chat template's tokens before all images."""
+    before_image: TokenIds = ()
+    after_image: TokenIds = ()
     keypoints: NonNegativeInt = 0
     """Further tokens for each image, each saying where a learnt colour is. A small model learns to see much sooner."""
     stem_width: NonNegativeInt = 0
@@ -51,18 +62,30 @@ class VisionConfig(Settings):
         return (self.image_size // self.patch_size) ** 2
 
     @property
+    def image_tokens(self) -> int:
+        """The tokens that the encoder gives for one image."""
+        return self.patches // self.pixel_shuffle**2 + self.keypoints
+
+    @property
     def is_siglip(self) -> bool:
         """Whether other libraries have this encoder."""
         return not (self.keypoints or self.stem_width or self.state_token or self.fovea)
 
+    def template(self, cameras: int) -> list[int]:
+        """Lists what comes before the prompt: the chat template's token ids, and `FEATURE` for state and images."""
+        image = [*self.before_image, *[FEATURE] * self.image_tokens, *self.after_image]
+        return [*self.opening, *[FEATURE] * self.state_token, *image * cameras]
+
     def tokens(self, cameras: int) -> int:
         """Counts the tokens that come before the prompt."""
-        return self.state_token + cameras * (self.patches + self.keypoints)
+        return len(self.template(cameras))
 
     @model_validator(mode="after")
     def _divides(self) -> Self:
-        if self.image_size % self.patch_size or self.width % self.heads:
-            raise ValueError("patch_size must divide image_size, and heads must divide width")
+        if self.image_size % (self.patch_size * self.pixel_shuffle) or self.width % self.heads:
+            raise ValueError("patch_size × pixel_shuffle must divide image_size, and heads must divide width")
+        if self.keypoints and self.pixel_shuffle > 1:
+            raise ValueError("keypoints need pixel_shuffle=1")
         if self.stem_width and self.patch_size % STEM_SIZE:
             raise ValueError(f"a stem needs a patch_size that is a multiple of {STEM_SIZE}")
         if self.fovea and self.image_size % 2:
@@ -71,6 +94,8 @@ class VisionConfig(Settings):
 
 
 class TrunkConfig(Settings):
+    """The language model. The defaults are Gemma's; `egolap import` reads another family's from its files."""
+
     layers: PositiveInt = 18
     """Also the expert's depth. The expert shares the head counts and head size too."""
     width: PositiveInt = 2048
@@ -80,6 +105,23 @@ class TrunkConfig(Settings):
     head_size: PositiveInt = 256
     vocabulary: PositiveInt = 257_152
     """For a model trained from scratch, the most tokens that its fitted tokenizer may have."""
+    activation: Activation = "gelu"
+    """Of the feed-forward layer's gate."""
+    norm_offset: float = 1.0
+    """RMSNorm's gain is its weight plus this."""
+    norm_epsilon: PositiveFloat = 1e-6
+    rope_base: PositiveFloat = 10_000.0
+    scale_embeddings: bool = True
+    """Multiply token embeddings by √width."""
+    tied_head: bool = True
+    """Whether the output head is the embedding table."""
+    causal_prefix: bool = False
+    """If not, all tokens of the images and the prompt attend to each other."""
+    before_prompt: TokenIds = (BOS,)
+    """The chat template's tokens between the images and the prompt."""
+    after_prompt: TokenIds = ()
+    eos: NonNegativeInt = EOS
+    """The token that ends a completion."""
 
     @model_validator(mode="after")
     def _divides(self) -> Self:
@@ -117,6 +159,27 @@ class ModelConfig(Settings):
     vision: VisionConfig = VisionConfig()
     trunk: TrunkConfig = TrunkConfig()
     expert: ExpertConfig = ExpertConfig()
+
+
+class AdaptConfig(Settings):
+    """How pre-training changes a released vision-language model. 0 keeps what it has."""
+
+    layers: NonNegativeInt = 0
+    """Keep only so many of the trunk's first layers."""
+    image_size: NonNegativeInt = 0
+    """Give the encoder a smaller image, with a subset of its learnt positions."""
+    vocabulary: NonNegativeInt = 0
+    """Keep only so many tokens: those of the grammar and the data, and then the commonest. Any text still encodes."""
+    state_token: bool = False
+    """Add `model.vision.state_token`, which shortens the prompt by about 40 tokens for each arm."""
+
+    def applied_to(self, model: ModelConfig) -> ModelConfig:
+        """Returns the dimensions of `model` once it is adapted. Nothing grows."""
+        fields = model.model_dump()
+        for part, key in [("trunk", "layers"), ("vision", "image_size"), ("trunk", "vocabulary")]:
+            fields[part][key] = min(fields[part][key], getattr(self, key) or fields[part][key])
+        fields["vision"]["state_token"] |= self.state_token
+        return ModelConfig.parse(fields, "adapt")
 
 
 class Conventions(Settings):

@@ -21,6 +21,10 @@ class AugmentationConfig(Settings):
     show_blank: Share = 0.2
     """Chance that a blanked camera stays visible as a black image: the paper's "random camera masking"."""
 
+    @property
+    def changes_images(self) -> bool:
+        return self.crop < 1 or any((self.shift, self.rotation_deg, self.colour))
+
 
 UNAUGMENTED = AugmentationConfig(crop=1, rotation_deg=0, colour=0, wrist_dropout=0)
 

@@ -13,13 +13,13 @@ from tqdm import tqdm
 from egolap import files, hub
 from egolap.checkpoints import manifest, store
 from egolap.config import loading
-from egolap.conversion import openpi, paligemma
+from egolap.conversion import hf, openpi
 from egolap.conversion.vocabulary import read_tokenizer
 from egolap.errors import UserError
 
 PALIGEMMA = "google/paligemma-3b-pt-224"
 WANTED = ["*.json", "*.safetensors", "tokenizer.model", "params/*", "assets/*"]
-IMPORTER_VERSION = 2  # part of the cache's key, so that the cache holds nothing that an older one made
+IMPORTER_VERSION = 3  # part of the cache's key, so that the cache holds nothing that an older one made
 log = logging.getLogger(__name__)
 
 
@@ -30,20 +30,22 @@ def import_checkpoint(
     tokenizer: files.PathLike | None = None,
     overrides: Iterable[str] = (),
 ) -> dict[str, Any]:
-    """Converts a PaliGemma or openpi checkpoint to an egolap one at `out`, and returns a summary.
+    """Converts a PaliGemma, SmolVLM or openpi checkpoint to an egolap one at `out`, and returns a summary.
 
     `like` names the openpi release whose conventions apply; by default, the source's own name does. `overrides` change
     what the source does not record, such as `model.expert.steps`.
     """
     with files.new_folder(out) as scratch:
         folder = hub.fetch(source, "model", WANTED)
-        reader: openpi.Reader | paligemma.Reader
+        reader: openpi.Reader | hf.Reader
         if (folder / "params").is_dir():
             reader = openpi.Reader(folder, like or Path(source).name)
         elif (folder / "config.json").is_file():
-            reader = paligemma.Reader(folder)
+            reader = hf.Reader(folder)
         else:
-            raise UserError(f"{source} holds neither config.json (PaliGemma) nor params/ (openpi); give such a folder")
+            raise UserError(
+                f"{source} holds neither config.json (transformers) nor params/ (openpi); give such a folder"
+            )
         if not tokenizer:
             tokenizer = folder if any(folder.glob("tokenizer.*")) else PALIGEMMA
         text_tokenizer = read_tokenizer(tokenizer)
@@ -83,7 +85,7 @@ def export_checkpoint(
     checkpoint: files.PathLike, out: files.PathLike, layout: Literal["transformers", "openpi"] = "transformers"
 ) -> dict[str, Any]:
     """Writes a checkpoint, or a run's best one, in the format of transformers or openpi, and returns a summary."""
-    write = paligemma.write if layout == "transformers" else openpi.write
+    write = hf.write if layout == "transformers" else openpi.write
     with files.new_folder(out) as folder:
         found = manifest.find(checkpoint)
         model = found.metadata.model

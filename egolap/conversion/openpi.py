@@ -16,6 +16,7 @@ from egolap.checkpoints import store
 from egolap.checkpoints.manifest import TOKENIZER, ModelMetadata
 from egolap.config.model import Conventions, ModelConfig
 from egolap.conversion import inventory, openpi_layout
+from egolap.conversion.paligemma import PALIGEMMA
 from egolap.data.embodiments import Embodiment
 from egolap.data.episode import CAMERAS
 from egolap.data.statistics import Range, Statistics
@@ -71,6 +72,7 @@ class Reader:
 
     def metadata(self, tokenizer: tokenizers.Tokenizer) -> ModelMetadata:
         """Builds the model's metadata from an export's own file, or else from shapes, release and statistics."""
+        tokenizer = PALIGEMMA.tokenizer(tokenizer)
         if (self._folder / METADATA).exists():
             fields = json.loads((self._folder / METADATA).read_bytes())
             for robot in fields.get("embodiments", {}).values():  # 0.3.0 clipped its own robots, and did not say so

@@ -32,3 +32,4 @@ class ObservationBatch(NamedTuple):
     prompt_mask: Bool[np.ndarray, "B L"]
     state: Float[np.ndarray, "B state"] | None = None  # normalised; only for a model with a state token
     instruction: Int[np.ndarray, "B L"] | None = None  # its tokens alone; only for a model with keypoints
+    encoded: Shaped[np.ndarray, "B I D"] | None = None  # the frozen encoder's output, if it was stored

@@ -115,6 +115,7 @@ def measure(
         prompt_length=processor.token_counts(dataset.train).padded_prompt,
         sampling=sampling,
         precision=trained.precision,
+        feature_cache_gib=getattr(trained, "feature_cache_gib", 0),
     )
     evaluator, results = Evaluator(Replica(settings)), []
     for part in tqdm(padding.batches(positions, BATCH), "held-out batches", disable=None):

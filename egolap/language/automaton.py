@@ -1,8 +1,8 @@
 """The grammar as a deterministic finite automaton over token ids, for constrained sampling.
 
 It accepts what `grammar.write` can write, up to `MAX_MAGNITUDE`, followed by EOS. Such text alternates between
-magnitudes (" 5") and the fixed words between them (" cm, move left"). No token spans the two, in fitted tokenizers or
-in PaliGemma's, so encoding each piece apart gives the very tokens that the model was trained on.
+magnitudes (" 5") and the fixed words between them (" cm, move left"). No token spans the two, in fitted tokenizers,
+PaliGemma's or SmolVLM's, so encoding each piece apart gives the very tokens that the model was trained on.
 """
 
 import collections
@@ -16,7 +16,7 @@ from jaxtyping import Bool, Int
 from egolap.config.grpo import SamplingConfig
 from egolap.errors import UserError
 from egolap.language import grammar
-from egolap.language.tokens import EOS, Tokenizer
+from egolap.language.tokens import Tokenizer
 
 MAX_MAGNITUDE = {"cm": 200, "degrees": 180}
 DEAD, END = 0, 1  # the states after a token that the grammar forbids, and after the EOS
@@ -80,7 +80,7 @@ class _Builder:
     """Makes states from the end of a completion backwards, so that each can take its deadline from its successors."""
 
     def __init__(self, tokenizer: Tokenizer, limit: int) -> None:
-        self._encode, self._conventions = tokenizer.encode, tokenizer.conventions
+        self._encode, self._conventions, self._eos = tokenizer.encode, tokenizer.conventions, tokenizer.eos
         self._edges: list[dict[int, int]] = [{}, {}]  # for each state, where each token leads
         self._otherwise = [DEAD, DEAD]  # and where any other token does
         self._deadlines = [0, limit]
@@ -102,7 +102,7 @@ class _Builder:
         states = [*range(first, first + len(marker)), then]
         deadline = min(max(max_tokens, len(marker)), self._deadlines[then])  # of the marker's last token
         for said, token in enumerate(marker):
-            edges = {EOS: DEAD, marker[0]: states[1], token: states[said + 1]}
+            edges = {self._eos: DEAD, marker[0]: states[1], token: states[said + 1]}
             self._add(edges, deadline - len(marker) + said, otherwise=first)
         return first
 
@@ -133,7 +133,7 @@ class _Builder:
             if arm_follows:
                 yield from self._words(f"{before} {phrase}. {grammar.ARM_LABELS[1]}", 0, arm_follows=False, opens=opens)
             else:
-                yield (*encode(phrase), EOS), END
+                yield (*encode(phrase), self._eos), END
 
     def _new_magnitude(self, index: int, arm_follows: bool) -> int:
         """Returns the state before the magnitude of `grammar.AXES[index]`."""

@@ -6,11 +6,10 @@ from typing import Literal
 
 import tokenizers
 
-from egolap.config.model import Conventions
+from egolap.config.model import Conventions, TrunkConfig
 from egolap.errors import UserError
 from egolap.language import grammar, grounding, prompt
 
-PAD, EOS, BOS = 0, 1, 2  # as in PaliGemma
 REPEAT_LAST_PROMPT_TOKEN = -1  # stands in for an empty marker; see `trunk.Prefix.for_text`
 SPECIAL = ("<pad>", "<eos>", "<bos>")
 CODE, SEGMENT = "<code{}>", "<seg000>"
@@ -21,11 +20,14 @@ MAX_RATIONALE_TOKENS = 512
 class Tokenizer:
     """Converts prompts and targets to token ids, and completions back to text.
 
-    Prompt, markers, rationale and action are encoded apart, so that no token spans two of them.
+    Prompt, markers, rationale and action are encoded apart, so that no token spans two of them. `trunk` has the special
+    tokens' ids, which by default are Gemma's.
     """
 
-    def __init__(self, tokenizer_json: str, conventions: Conventions) -> None:
+    def __init__(self, tokenizer_json: str, conventions: Conventions, trunk: TrunkConfig | None = None) -> None:
         self.conventions = conventions
+        self._trunk = trunk or TrunkConfig()
+        self.eos = self._trunk.eos
         self._tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
         self._tokenizer.encode_special_tokens = True  # "<eos>" in an instruction is text
         self.size = self._tokenizer.get_vocab_size()
@@ -39,8 +41,8 @@ class Tokenizer:
         return self._tokenizer.decode_batch(sequences, skip_special_tokens=False)
 
     def prompt(self, text: str) -> list[int]:
-        """Encodes a prompt after a BOS, and refuses one that is too long."""
-        ids = [BOS, *self.encode(text)]
+        """Encodes a prompt with the chat template around it, and refuses one that is too long."""
+        ids = [*self._trunk.before_prompt, *self.encode(text), *self._trunk.after_prompt]
         if len(ids) > MAX_PROMPT_TOKENS:
             raise UserError(f"the prompt '{text[:60]}…' has over {MAX_PROMPT_TOKENS} tokens; shorten its instruction")
         return ids
@@ -76,7 +78,7 @@ class Tokenizer:
             reasoning = []
         if isinstance(action, str):
             action = self.encode(f" {action}" if action_marker else action)
-        answer = [*action, EOS]
+        answer = [*action, self.eos]
         loss_mask = [False] * len(forced) + [learn_rationale] * len(reasoning) + [True] * len(answer)
         return forced + reasoning + answer, loss_mask
 
@@ -107,7 +109,7 @@ def fit_tokenizer(
     Each number to 255, and each fixed piece of the prompt and grammar, is one token. Tokens for `locations` and `codes`
     come on top of `vocabulary`.
     """
-    fixed = [*_template_pieces(conventions), *(f" {n}" for n in range(prompt.BINS))]
+    fixed = [*template_pieces(conventions), *(f" {n}" for n in range(prompt.BINS))]
     alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
     least = len(SPECIAL) + len(alphabet) + len(fixed)
     if vocabulary < least:
@@ -127,7 +129,7 @@ def fit_tokenizer(
     return tokenizer.to_str()
 
 
-def _template_pieces(conventions: Conventions) -> list[str]:
+def template_pieces(conventions: Conventions) -> list[str]:
     """Lists the fixed text that comes between the numbers of a prompt or an action."""
     phrases = [words for axis in grammar.AXES for words in (axis.positive, axis.negative)] + [*grammar.GRIPPER_PHRASES]
     before = ["", *(f" {unit}," for unit in dict.fromkeys(axis.unit for axis in grammar.AXES))]

@@ -3,6 +3,8 @@
 import functools
 from dataclasses import dataclass
 
+from egolap import files
+from egolap.checkpoints import manifest, store
 from egolap.checkpoints.manifest import ModelMetadata
 from egolap.config.supervised import CoTrainingConfig, SupervisedConfig
 from egolap.config.target import TargetConfig
@@ -15,6 +17,7 @@ from egolap.pretrain import loss
 from egolap.pretrain.batches import SupervisedBatches
 from egolap.pretrain.examples import ExampleMaker, Examples
 from egolap.targets.target import make_target
+from egolap.training.feature_cache import AttachFeatures, open_cache
 from egolap.training.mesh import Mesh
 from egolap.training.state import Metrics, ParameterGroup, sum_gradients
 
@@ -26,16 +29,26 @@ class CoTrainingSettings:
     validation_episodes: int
     seed: int
     remat: bool
+    start: str  # the checkpoint with the vision encoder, for the cache
+    precision: str
+    feature_cache_gib: float
 
 
 class Demonstrations:
     """The gradient of the pre-training loss, on numbered batches of a dataset."""
 
     def __init__(
-        self, config: SupervisedConfig, data: Mixture, seed: int, remat: bool, metadata: ModelMetadata, mesh: Mesh
+        self,
+        config: SupervisedConfig,
+        data: Mixture,
+        seed: int,
+        remat: bool,
+        metadata: ModelMetadata,
+        mesh: Mesh,
+        features: AttachFeatures = lambda batch: batch,
     ) -> None:
         processor = metadata.processor(data, trained_on=True)
-        maker = ExampleMaker(config, processor, make_target(TargetConfig(), processor, ""), data)
+        maker = ExampleMaker(config, processor, make_target(TargetConfig(), processor, ""), data, features)
         self._batches = SupervisedBatches(config, maker, Loader(data.train, seed), mesh, seed)
         accumulate = functools.partial(loss.accumulate, metadata.model, config, remat)
         self._accumulate = mesh.jit(accumulate, mostly_prefix=True, donate_argnums=0)
@@ -63,7 +76,11 @@ class CoTraining:
     def __init__(self, settings: CoTrainingSettings, metadata: ModelMetadata, mesh: Mesh) -> None:
         self._config, self._model = settings.config, metadata.model
         data = Mixture(settings.data, settings.validation_episodes)
-        self._demonstrations = Demonstrations(settings.config, data, settings.seed, settings.remat, metadata, mesh)
+        start = store.Stored(files.path(settings.start) / manifest.WEIGHTS)
+        features = open_cache(metadata.model, start.read, mesh, settings.precision, settings.feature_cache_gib)
+        self._demonstrations = Demonstrations(
+            settings.config, data, settings.seed, settings.remat, metadata, mesh, features
+        )
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         trains = {"expert": self._config.flow_weight > 0, "vision": self._config.vision}

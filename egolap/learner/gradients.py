@@ -9,11 +9,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from egolap.config.grpo import LossConfig
-from egolap.config.model import TrunkConfig
+from egolap.config.model import TrunkConfig, VisionConfig
 from egolap.data.padding import pad
 from egolap.language.automaton import Automaton
 from egolap.learner import loss
-from egolap.model import tree, trunk
+from egolap.model import tree, trunk, vision
 from egolap.model.layers import KV, Weights
 from egolap.rollouts import Group
 
@@ -33,6 +33,7 @@ def assemble(
     advantages: Float[np.ndarray, "B G"],
     group_weights: Float[np.ndarray, " B"],
     pack: Packer,
+    encoder: VisionConfig,
     prompt_length: int = 1,
     image_tokens: int = 0,
 ) -> Microbatch:
@@ -43,13 +44,15 @@ def assemble(
         advantages: One for each completion.
         group_weights: Each group's part of the loss. A group with none only fills the shape, and its text is not run.
         pack: Arranges completions as a token tree.
+        encoder: What made the groups' image features.
         prompt_length: Prompts are padded to at least this.
         image_tokens: Likewise for image features. All hosts must pad these alike, since the prompt comes after them.
     """
     image_tokens = max(image_tokens, *(len(group.features) for group in groups))
     features = pad([group.features for group in groups], image_tokens)
     prompts = pad([group.prompt for group in groups], prompt_length)
-    inputs = trunk.PrefixInputs(features.values, prompts.values, np.concatenate([features.mask, prompts.mask], axis=1))
+    mask = np.concatenate([features.mask, prompts.mask], axis=1)
+    inputs = trunk.PrefixInputs(features.values, prompts.values, mask, vision.template(encoder, *features.mask.shape))
 
     ids = np.stack([group.completions.tokens for group in groups])
     lengths = np.stack([group.completions.lengths for group in groups])

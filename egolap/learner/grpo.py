@@ -48,7 +48,7 @@ class GrpoObjective(Objective[GroupBatch]):
     """Trains the trunk, or its adapters, on the clipped surrogate with a KL penalty; see `loss.grpo_loss`."""
 
     def __init__(self, settings: GrpoSettings, metadata: ModelMetadata, mesh: Mesh) -> None:
-        self._settings, self._mesh = settings, mesh
+        self._settings, self._mesh, self._vision = settings, mesh, metadata.model.vision
         self._layout = trained_by_grpo(metadata.model, settings.lora_rank)
         self._microbatch_size = settings.update.batch * mesh.size
         sampling, model = settings.sampling, metadata.model.trunk
@@ -146,6 +146,7 @@ class GrpoObjective(Objective[GroupBatch]):
                 batch.advantages[chosen],
                 group_weights=(rows < len(members)) / len(minibatch),
                 pack=self._pack,
+                encoder=self._vision,
                 prompt_length=self._settings.prompt_length,
                 # Over every host's rows, since this host's may all have fewer cameras than another's.
                 image_tokens=max(len(batch.groups[index].features) for index in members),

@@ -10,6 +10,7 @@ from egolap.model import weights as layouts
 from egolap.model.layers import Weights, scope
 from egolap.training import mesh as meshes
 from egolap.training import sync
+from egolap.training.frozen import FrozenWeights
 from egolap.training.mesh import Mesh
 from egolap.training.setup import LearnerSetup
 from egolap.training.state import Metrics, ParameterGroup, TrainState, cast
@@ -33,8 +34,7 @@ class LearnerWeights:
 
         # A checkpoint's weights have their adapters merged in, so the frozen part always comes from the start.
         self._start = start = store.Stored(files.path(setup.start) / manifest.WEIGHTS)
-        self._frozen = start.read(start.arrays.keys() - specs.keys(), mesh.sharding, "float32")
-        self._frozen_parts: dict[str, Weights] = {}
+        self._frozen = FrozenWeights(start.read, start.arrays.keys() - specs.keys(), mesh, setup.precision)
         self._added = {name: tensor for name, tensor in specs.items() if name not in start.arrays}
         latest = store.Stored(files.path(setup.resume) / manifest.WEIGHTS) if setup.resume else start
         trainable = latest.read(specs.keys() - self._added.keys(), mesh.sharding, "float32")
@@ -63,20 +63,17 @@ class LearnerWeights:
 
     def whole(self) -> Weights:
         """Every weight: the trainable ones, and the frozen ones of all three parts."""
-        return self.frozen("vision") | self.frozen("trunk") | self.frozen("expert") | self.trainable
+        return self._frozen.whole() | self.trainable
 
     def frozen(self, part: str) -> Weights:
         """The weights of `vision`, `trunk` or `expert` that do not train."""
-        if part not in self._frozen_parts:
-            own = {name: weight for name, weight in self._frozen.items() if name.startswith(f"{part}.")}
-            self._frozen_parts[part] = cast(own, self._precision)
-        return self._frozen_parts[part]
+        return self._frozen.part(part)
 
     @functools.cached_property
     def at_start(self) -> Weights:
         """Every weight, as the run began with it."""
-        trained = self._start.read(self._start.arrays.keys() - self._frozen.keys(), self._mesh.sharding, "float32")
-        return self.frozen("vision") | self.frozen("trunk") | self.frozen("expert") | cast(trained, self._precision)
+        trained = self._start.read(self.trainable.keys(), self._mesh.sharding, "float32")
+        return self._frozen.whole() | cast(trained, self._precision)
 
     @property
     def is_on_policy(self) -> bool:
@@ -106,7 +103,7 @@ class LearnerWeights:
     def for_checkpoint(self) -> tuple[Weights, dict[str, Any]]:
         """The whole model with its adapters merged, and all else that an exact resume needs."""
         masters = self.state.weights
-        merged = layouts.merge_adapters(self._frozen | masters)
+        merged = self._frozen.merged_with(masters)
         model = {name: weight for name, weight in merged.items() if name not in self._added}
         state: dict[str, Any] = self.state.optimizer_arrays()
         state |= {f"{ADDED}.{name}": masters[name] for name in self._added}

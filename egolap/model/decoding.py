@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from egolap.config.model import TrunkConfig
+from egolap.config.model import PAD, TrunkConfig
 from egolap.language.automaton import Automaton
-from egolap.language.tokens import EOS, PAD
 from egolap.model import trunk
 from egolap.model.layers import KV, MASKED, Weights
 
 GREEDY = -1.0  # in place of a uniform number: take the likeliest token
+NEVER = -1  # as a stop token
 VOCABULARY_BLOCK = 128
 ROW_FRACTIONS = (1 / 8, 5 / 16, 5 / 8)  # of the group
 MIN_ROWS = 6  # a step with fewer saves less time than it takes to compile
@@ -49,7 +49,7 @@ def decode(
     marker: Int[Array, " M"],
     uniforms: Float[Array, "B G T"],
     temperature: float,
-    stop: int = EOS,
+    ignore_eos: bool = False,
     merge: bool = True,
     automaton: Automaton | None = None,
     starts: Int[Array, " B"] | None = None,
@@ -63,7 +63,7 @@ def decode(
         marker: the forced tokens that every completion follows.
         uniforms: all the randomness: a number in [0, 1), or `GREEDY`, for each token that may be sampled.
         temperature: divides the logits, for the returned log-probs too.
-        stop: the token that ends a completion.
+        ignore_eos: whether completions go on to the limit, as for a benchmark.
         merge: whether duplicates run as one row. If not, as for a baseline, every step runs the whole group.
         automaton: if given, each token is drawn from those that it allows, and log-probs are renormalised over them.
         starts: the automaton's first state for each observation, which must come with it.
@@ -71,6 +71,7 @@ def decode(
     batch, group, max_tokens = uniforms.shape
     prefix = prefix.for_text(marker[:1])
     cache_length = len(marker) + max_tokens - 1
+    stop = NEVER if ignore_eos else config.eos
     row_counts = _row_counts(group) if merge else [group]
     automaton = jax.tree.map(jnp.asarray, automaton)
 
@@ -78,8 +79,8 @@ def decode(
         """Returns the logits that follow `tokens`, and their keys and values."""
         offsets = (slot + jnp.arange(tokens.shape[-1]))[None, None]
         causal = jnp.tri(tokens.shape[-1], dtype=bool)[None, None]
-        states, new_kv = trunk.run_text(weights, prefix, tokens, offsets, causal, past)
-        return trunk.logits(weights, states[:, :, -1]) / temperature, new_kv
+        states, new_kv = trunk.run_text(config, weights, prefix, tokens, offsets, causal, past)
+        return trunk.logits(trunk.head_table(weights), states[:, :, -1]) / temperature, new_kv
 
     def sample_next(row_count: int, state: _LoopState, active: Bool[Array, "B G"]) -> tuple[Sampled, Layers]:
         """Returns each completion's next token, and the keys and values of its last, from `row_count` rows."""

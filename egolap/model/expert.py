@@ -35,7 +35,7 @@ def velocity(
     condition = jax.nn.swish(linear(weights, "time_in", condition))
     condition = jax.nn.swish(linear(weights, "time_out", condition))
     x = linear(weights, "in", noisy.astype(dtype).reshape(batch, -1, steps, size))
-    cos_sin = prefix.rope_after(jnp.arange(steps)[None, None], steps)
+    cos_sin = prefix.rope_after(config.trunk, jnp.arange(steps)[None, None], steps)
     block = jax.checkpoint(_block) if remat else _block
     for layer, shared in enumerate(prefix.layers):
         x = block(scope(weights, str(layer)), x, condition, cos_sin, shared, prefix.mask)

@@ -22,11 +22,11 @@ def logprobs(
     temperature: float = 1.0,
     allowed: Allowed | None = None,
 ) -> Float[Array, "B *shape"]:
-    """Computes log softmax(E h / temperature)[token], where E is the embedding table and h is `states[node]`.
+    """Computes log softmax(E h / temperature)[token], where E is the output head and h is `states[node]`.
 
     If `allowed` is given, each state's softmax is over the tokens that it allows.
     """
-    table = weights["trunk.embedding"]
+    table = trunk.head_table(weights)
     block_count = math.ceil(len(table) / BLOCK_ROWS)
     block_size = math.ceil(len(table) / block_count)
     padding = block_count * block_size - len(table)
@@ -34,7 +34,7 @@ def logprobs(
     def score_block(block: tuple[Float[Array, "rows D"], Array | int]) -> tuple[Array, Array]:
         """Returns the logits of the tokens that are in this block, and each state's log-sum-exp over the block."""
         embeddings, first_id = block
-        logits = trunk.logits({"trunk.embedding": embeddings}, states) / temperature
+        logits = trunk.logits(embeddings, states) / temperature
         if padding:
             logits += jnp.where(first_id + jnp.arange(block_size) < len(table), 0.0, MASKED)
         if allowed is not None:

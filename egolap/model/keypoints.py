@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from egolap.language.tokens import PAD
+from egolap.config.model import PAD
 from egolap.model.layers import Weights, linear
 
 SHARPNESS = 8.0  # the inverse temperature of the spatial softmax

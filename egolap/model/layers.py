@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from egolap.config.model import Activation
 from egolap.model import fused
 from egolap.model.matmul import matmul
 
 Weights = dict[str, Array]
 RopeCosSin = Float[Array, "B #R N 2 half"]
 
-EPSILON = 1e-6
-ROPE_BASE = 10_000.0
+ACTIVATIONS = {"gelu": jax.nn.gelu, "silu": jax.nn.silu}
 MASKED = -1e30  # finite, so that a padding row with nothing to see gives no NaN
 
 
@@ -52,24 +52,24 @@ def _shard_by_batch(x: Array) -> Array:
     return x
 
 
-def rms(x: Float[Array, "*shape D"]) -> Float[Array, "*shape D"]:
+def rms(x: Float[Array, "*shape D"], epsilon: float = 1e-6) -> Float[Array, "*shape D"]:
     """Scales to unit root mean square, in float32: x / √(mean(x²) + ε) (Zhang and Sennrich, 2019)."""
     x = x.astype(jnp.float32)
-    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + EPSILON)
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)
 
 
-def gated_mlp(block: Weights, x: Float[Array, "*shape D"]) -> Float[Array, "*shape D"]:
-    """Applies the GeGLU feed-forward layer: down(gelu(gate(x)) · up(x)) (Shazeer, 2020)."""
-    gate = jax.nn.gelu(linear(block, "gate", x))
+def gated_mlp(block: Weights, x: Float[Array, "*shape D"], activation: Activation = "gelu") -> Float[Array, "*shape D"]:
+    """Applies the gated feed-forward layer: down(activation(gate(x)) · up(x)) (Shazeer, 2020)."""
+    gate = ACTIVATIONS[activation](linear(block, "gate", x))
     return linear(block, "down", gate * linear(block, "up", x))
 
 
-def rope_cos_sin(positions: Int[Array, "B #R N"], max_length: int, head_size: int) -> RopeCosSin:
-    """Looks up the cosines and sines of position · ROPE_BASE^(−2i/F), for positions below `max_length`.
+def rope_cos_sin(positions: Int[Array, "B #R N"], max_length: int, head_size: int, base: float) -> RopeCosSin:
+    """Looks up the cosines and sines of position · base^(−2i/F), for positions below `max_length`.
 
     They come from a constant table, or the compiler would compute them again for every head and layer.
     """
-    frequencies = ROPE_BASE ** -np.linspace(0, 1, head_size // 2, endpoint=False)
+    frequencies = base ** -np.linspace(0, 1, head_size // 2, endpoint=False)
     angles = np.outer(np.arange(max_length), frequencies)
     table = jnp.asarray(np.stack([np.cos(angles), np.sin(angles)], axis=1), jnp.float32)
     return table[positions]

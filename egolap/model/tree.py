@@ -177,7 +177,9 @@ def score_chunk(
     slots = jnp.arange(inputs.shape[-1])
     # Node i attends to node j if j is i or one of its ancestors: j ≤ i < ends[j].
     ancestors = (slots <= slots[:, None]) & (slots[:, None] < ends[:, :, None])
-    states, _ = trunk.run_text(weights, prefix.for_text(inputs[:, 0, 0]), inputs, depths, ancestors, remat=remat)
+    states, _ = trunk.run_text(
+        config, weights, prefix.for_text(inputs[:, 0, 0]), inputs, depths, ancestors, remat=remat
+    )
     states = states.reshape(len(states), -1, config.width)
     in_chunk = nodes >= 0
     logprobs = head.logprobs(weights, states, jnp.maximum(nodes, 0), jnp.asarray(tokens), temperature, allowed)

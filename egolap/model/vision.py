@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from egolap.config.model import STEM_SIZE, VisionConfig
+from egolap.config.model import FEATURE, STEM_SIZE, VisionConfig
 from egolap.model import keypoints
 from egolap.model.layers import Weights, linear, rms, scope, self_attention
 from egolap.model.trunk import PrefixInputs
+from egolap.model.weights import MAX_CAMERAS
 
 STEM_GAIN = 2.0  # pixels vary by about a half
 
@@ -22,16 +23,30 @@ def observe(
     prompt_mask: Bool[np.ndarray | Array, "B L"],
     state: Float[np.ndarray | Array, "B state"] | None = None,
     instruction: Int[np.ndarray | Array, "B L"] | None = None,
+    encoded: Shaped[np.ndarray | Array, "B I D"] | None = None,
     remat: bool = False,
 ) -> PrefixInputs:
-    """Encodes the images, and joins them with the prompt as the trunk's inputs. `cameras` marks those present."""
-    features = encode_images(config, weights, jnp.asarray(pixels, jnp.float32), remat, instruction)
-    masks = [cameras.repeat(features.shape[1] // cameras.shape[1], axis=1), prompt_mask]
+    """Encodes the images, and joins them with the prompt as the trunk's inputs. `cameras` marks those present.
+
+    `encoded` is what `encode_images` gives for these pixels, if that is known already.
+    """
+    batch, count = cameras.shape
+    if encoded is None:
+        encoded = encode_images(config, weights, jnp.asarray(pixels, jnp.float32), remat, instruction)
+    images = jnp.reshape(encoded, (batch, count, config.image_tokens, -1))
+    images = jnp.pad(images, [(0, 0), (0, 0), (len(config.before_image), len(config.after_image)), (0, 0)])
+    parts = [images.reshape(batch, -1, images.shape[-1])]
     if state is not None:
-        token = linear(weights, "vision.state", jnp.asarray(state, features.dtype))
-        features = jnp.concatenate([token[:, None], features], axis=1)
-        masks.insert(0, jnp.ones((len(token), 1), bool))
-    return PrefixInputs(features, prompt, jnp.concatenate(masks, axis=1))
+        parts.insert(0, linear(weights, "vision.state", jnp.asarray(state, images.dtype))[:, None])
+    features = jnp.pad(jnp.concatenate(parts, axis=1), [(0, 0), (len(config.opening), 0), (0, 0)])
+    masks = [jnp.ones((batch, config.tokens(0)), bool), cameras.repeat(images.shape[2], axis=1), prompt_mask]
+    return PrefixInputs(features, prompt, jnp.concatenate(masks, axis=1), template(config, *features.shape[:2]))
+
+
+def template(config: VisionConfig, batch: int, length: int) -> Int[np.ndarray, "B I"] | None:
+    """Returns the chat template's tokens among `length` rows of features, or None if it has none there."""
+    ids = np.array(config.template(MAX_CAMERAS)[:length], np.int32)
+    return None if (ids == FEATURE).all() else np.tile(ids, (batch, 1))
 
 
 def encode_images(
@@ -57,6 +72,9 @@ def encode_images(
     for layer in range(config.layers):
         x = block(config.heads, scope(weights, str(layer)), x)
     x = _layer_norm(weights, "norm", x)
+    if config.pixel_shuffle > 1:
+        side = config.image_size // config.patch_size
+        x = _squares(x.reshape(b, c, side, side, -1), config.pixel_shuffle).reshape(b, c, config.image_tokens, -1)
     return linear(weights, "projector", x).reshape(b, c * x.shape[2], -1)
 
 

@@ -33,7 +33,7 @@ def part(config: ModelConfig, *names: str) -> dict[str, ParameterSpec]:
 
 
 def trained_by_grpo(config: ModelConfig, lora_rank: int) -> dict[str, ParameterSpec]:
-    """Lists what GRPO trains: the trunk with its tied embeddings, or LoRA pairs for its kernels that start as zero."""
+    """Lists what GRPO trains: the trunk with its embeddings, or LoRA pairs for its kernels that start as zero."""
     if not lora_rank:
         return _trunk(config.trunk)
     adapters = {}
@@ -45,9 +45,26 @@ def trained_by_grpo(config: ModelConfig, lora_rank: int) -> dict[str, ParameterS
     return adapters
 
 
+def trained_by_pretraining(config: ModelConfig, lora_rank: int, freeze_vision: bool) -> dict[str, ParameterSpec]:
+    """Lists what pre-training trains. The state token's layer is no part of the encoder, and is never frozen."""
+    frozen = encoder(config) if freeze_vision else {}
+    vision = {name: tensor for name, tensor in part(config, "vision").items() if name not in frozen}
+    return vision | trained_by_grpo(config, lora_rank) | _expert(config)
+
+
+def encoder(config: ModelConfig) -> dict[str, ParameterSpec]:
+    """Lists the weights that turn images into features."""
+    return {name: tensor for name, tensor in part(config, "vision").items() if not name.startswith("vision.state.")}
+
+
+def is_adapter(name: str) -> bool:
+    """Whether a weight is one of a LoRA pair."""
+    return ".lora_" in name
+
+
 def merge_adapters(weights: Mapping[str, Any]) -> dict[str, Any]:
     """Folds each LoRA pair into its kernel, W ← W + AB, which leaves the model's outputs as they are."""
-    merged = {name: tensor for name, tensor in weights.items() if ".lora_" not in name}
+    merged = {name: tensor for name, tensor in weights.items() if not is_adapter(name)}
     adapted = [name.removesuffix(".lora_a") for name in weights if name.endswith(".lora_a")]
     for name in adapted:
         merged[f"{name}.kernel"] = weights[f"{name}.kernel"] + weights[f"{name}.lora_a"] @ weights[f"{name}.lora_b"]
@@ -75,7 +92,7 @@ def from_scratch(config: ModelConfig, numbers: Mapping[int, float], seed: int) -
     curve = 2**0.5 * np.cos(angles + rng.uniform(0, 2 * np.pi, width))
     weights["trunk.embedding"][list(numbers)] = (curve + 0.7 * rng.standard_normal(width)) * width**-0.5
     # With equal gains, a head that is the embedding table starts out sure that each token repeats itself.
-    weights["trunk.norm"][:] = rng.choice([-1.5, 1.5], width) - 1
+    weights["trunk.norm"][:] = rng.choice([-1.5, 1.5], width) - config.trunk.norm_offset
     if config.vision.keypoints:  # the first eight look for the corners of the colour cube
         weights["vision.colours"][:8] = list(itertools.product((-1, 1), repeat=3))[: config.vision.keypoints]
     return weights
@@ -91,10 +108,11 @@ def dense(name: str, rows: int, columns: int, bias: bool = False, gain: float = 
 
 def _vision(config: VisionConfig, out_width: int) -> dict[str, ParameterSpec]:
     width = config.width
-    tensors = dense("vision.patch", 3 * config.patch_size**2, width, bias=True)
     if config.stem_width:
         tensors = dense("vision.patch", config.stem_width * (config.patch_size // STEM_SIZE) ** 2, width, bias=True)
         tensors |= dense("vision.stem", 3 * STEM_SIZE**2, config.stem_width, bias=True)
+    else:
+        tensors = dense("vision.patch", 3 * config.patch_size**2, width, bias=True)
     tensors["vision.position"] = ParameterSpec((config.patches, width), width**-0.5)
     if config.state_token:
         tensors["vision.state.kernel"] = ParameterSpec((STATE_SIZE, out_width), 0.5)
@@ -108,7 +126,7 @@ def _vision(config: VisionConfig, out_width: int) -> dict[str, ParameterSpec]:
         tensors |= dense(f"{block}.down", config.mlp_width, width, bias=True)
     for norm in norms:
         tensors |= {f"{norm}.scale": ParameterSpec((width,), mean=1.0), f"{norm}.bias": ParameterSpec((width,))}
-    return tensors | dense("vision.projector", width, out_width, bias=True)
+    return tensors | dense("vision.projector", width * config.pixel_shuffle**2, out_width, config.projector_bias)
 
 
 def _keypoints(config: ModelConfig) -> dict[str, ParameterSpec]:
@@ -123,7 +141,7 @@ def _keypoints(config: ModelConfig) -> dict[str, ParameterSpec]:
     }
 
 
-def _gemma_block(name: str, trunk: TrunkConfig, width: int, mlp_width: int) -> dict[str, ParameterSpec]:
+def _block(name: str, trunk: TrunkConfig, width: int, mlp_width: int) -> dict[str, ParameterSpec]:
     queries, keys = trunk.heads * trunk.head_size, trunk.kv_heads * trunk.head_size
     tensors = dense(f"{name}.o", queries, width) | dense(f"{name}.down", mlp_width, width)
     for part, columns in {"q": queries, "k": keys, "v": keys, "gate": mlp_width, "up": mlp_width}.items():
@@ -132,15 +150,13 @@ def _gemma_block(name: str, trunk: TrunkConfig, width: int, mlp_width: int) -> d
 
 
 def _trunk(config: TrunkConfig) -> dict[str, ParameterSpec]:
-    width = config.width
-    tensors = {
-        "trunk.embedding": ParameterSpec((config.vocabulary, width), width**-0.5),
-        "trunk.norm": ParameterSpec((width,)),
-    }
+    table = ParameterSpec((config.vocabulary, config.width), config.width**-0.5)
+    norm = ParameterSpec((config.width,), mean=1 - config.norm_offset)
+    tensors = {"trunk.embedding": table, "trunk.norm": norm}
     for block in (f"trunk.{layer}" for layer in range(config.layers)):
-        tensors |= _gemma_block(block, config, width, config.mlp_width)
-        tensors |= {f"{block}.attention_norm": ParameterSpec((width,)), f"{block}.mlp_norm": ParameterSpec((width,))}
-    return tensors
+        tensors |= _block(block, config, config.width, config.mlp_width)
+        tensors |= {f"{block}.attention_norm": norm, f"{block}.mlp_norm": norm}
+    return tensors if config.tied_head else tensors | {"trunk.head": table}
 
 
 def _expert(config: ModelConfig) -> dict[str, ParameterSpec]:
@@ -149,7 +165,7 @@ def _expert(config: ModelConfig) -> dict[str, ParameterSpec]:
     tensors |= dense("expert.time_in", width, width, bias=True) | dense("expert.time_out", width, width, bias=True)
     norms = ["expert.norm"]
     for block in (f"expert.{layer}" for layer in range(config.trunk.layers)):
-        tensors |= _gemma_block(block, config.trunk, width, config.expert.mlp_width)
+        tensors |= _block(block, config.trunk, width, config.expert.mlp_width)
         norms += [f"{block}.attention_norm", f"{block}.mlp_norm"]
     for norm in norms:  # zero gates: each block starts as the identity
         tensors |= dense(norm, width, 3 * width, bias=True, gain=0.0)

@@ -15,6 +15,7 @@ from egolap.data.padding import pad
 from egolap.data.processor import Processor
 from egolap.model import expert
 from egolap.targets.target import TextTarget
+from egolap.training.feature_cache import AttachFeatures
 
 
 class Examples(NamedTuple):
@@ -34,8 +35,15 @@ class Examples(NamedTuple):
 class ExampleMaker:
     """Makes batches of one shape, which is measured on the data."""
 
-    def __init__(self, config: SupervisedConfig, processor: Processor, target: TextTarget, data: Mixture) -> None:
-        self._config, self._processor, self._target = config, processor, target
+    def __init__(
+        self,
+        config: SupervisedConfig,
+        processor: Processor,
+        target: TextTarget,
+        data: Mixture,
+        features: AttachFeatures = lambda batch: batch,
+    ) -> None:
+        self._config, self._processor, self._target, self._features = config, processor, target, features
         self._cameras = data.cameras
         self._prompt_length = processor.token_counts(data.train).padded_prompt
         samples = calibration_samples(data.train)
@@ -59,9 +67,11 @@ class ExampleMaker:
 
         observations = [processor.observation(sample) for sample in samples]
         batch = processor.batch(observations, self._cameras, self._prompt_length, state_noise=state_noises)
+        blank, hidden = pad(blanks, self._cameras).values, pad(hiddens, self._cameras).values
+        encoded = self._features(batch._replace(pixels=batch.pixels * ~blank[..., None, None, None])).encoded
         return Examples(
-            observations=batch._replace(camera_mask=batch.camera_mask & ~pad(hiddens, self._cameras).values),
-            blank=pad(blanks, self._cameras).values,
+            observations=batch._replace(camera_mask=batch.camera_mask & ~hidden, encoded=encoded),
+            blank=blank,
             augmentation_keys=np.stack(keys),
             text=pad([ids[:-1] for ids in texts], self.text_length).values,
             labels=pad([ids[1:] for ids in texts], self.text_length).values,

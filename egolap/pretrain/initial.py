@@ -1,14 +1,19 @@
 """The tokenizer, statistics and dimensions with which pre-training begins."""
 
+from collections.abc import Iterator
+
 from egolap.checkpoints.manifest import ModelMetadata
 from egolap.config import provenance
 from egolap.config.base import flatten
 from egolap.config.jobs import PretrainConfig
+from egolap.config.model import AdaptConfig
 from egolap.data import contract
 from egolap.data.loader import calibration_samples
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
+from egolap.language.prompt import clean
 from egolap.language.tokens import Tokenizer, fit_tokenizer
+from egolap.pretrain import adaptation
 from egolap.targets.target import reasons
 
 TOKENIZER_SAMPLES = 20_000
@@ -16,8 +21,9 @@ TOKENIZER_SAMPLES = 20_000
 
 def from_scratch(config: PretrainConfig, data: Mixture, codes: int = 0) -> ModelMetadata:
     """The metadata of a new model, with a tokenizer fitted to `data`. `codes` is the action tokenizer's size."""
-    samples = (data.train[position] for position in data.train.evenly_spaced(TOKENIZER_SAMPLES))
-    texts = (text for sample in samples for text in (sample.instruction, reasons(config.target, sample)) if text)
+    if config.lora.rank or config.freeze_vision or config.adapt != AdaptConfig():
+        raise UserError("lora, freeze_vision and adapt are for a model that has weights; set base, or pass --init")
+    texts = _texts(config, data)
     tokenizer = fit_tokenizer(texts, config.conventions, config.model.trunk.vocabulary, config.target.grounded, codes)
     trunk = config.model.trunk.model_copy(update={"vocabulary": Tokenizer(tokenizer, config.conventions).size})
     metadata = ModelMetadata(
@@ -31,13 +37,21 @@ def from_scratch(config: PretrainConfig, data: Mixture, codes: int = 0) -> Model
     return metadata.having_seen(data)
 
 
+def _texts(config: PretrainConfig, data: Mixture) -> Iterator[str]:
+    """Yields the instructions and the reasoning of some samples."""
+    for position in data.train.evenly_spaced(TOKENIZER_SAMPLES):
+        sample = data.train[position]
+        yield from filter(None, (sample.instruction, reasons(config.target, sample)))
+
+
 def continued(config: PretrainConfig, metadata: ModelMetadata, data: Mixture, codes: int = 0) -> ModelMetadata:
     """The metadata of a model that goes on from `metadata`, adapted to the robots of `data`."""
-    if not metadata.pretrained:  # what it has not learnt is the config's to choose
-        model = metadata.model
-        if not metadata.embodiments:
-            model = model.model_copy(update={"expert": config.model.expert})
-        metadata = metadata.model_copy(update={"model": model, "conventions": config.conventions, "embodiments": {}})
+    if not metadata.embodiments:  # what it has not learnt is the config's to choose
+        model = metadata.model.model_copy(update={"expert": config.model.expert})
+        metadata = metadata.model_copy(update={"model": model, "conventions": config.conventions})
+    metadata = adaptation.adapted(config.adapt, metadata, (f" {clean(text)}" for text in _texts(config, data)))
+    if not metadata.pretrained:
+        metadata = metadata.model_copy(update={"conventions": config.conventions, "embodiments": {}})
     if codes:  # refuses now what the trainer would refuse later
         Tokenizer(metadata.tokenizer, metadata.conventions).code_ids(codes)
     robots = contract.adapt(metadata.embodiments, data)

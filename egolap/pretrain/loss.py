@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from egolap.config.model import ModelConfig
+from egolap.config.model import ModelConfig, TrunkConfig
 from egolap.config.supervised import SupervisedConfig
 from egolap.data.observation import ObservationBatch
 from egolap.model import expert, head, trunk, vision
@@ -15,12 +15,16 @@ from egolap.pretrain.augment import augment
 from egolap.pretrain.examples import Examples
 
 
-def text_loss(weights: Weights, prefix: trunk.Prefix, batch: Examples, remat: bool) -> Float[Array, " B"]:
+def text_loss(
+    config: TrunkConfig, weights: Weights, prefix: trunk.Prefix, batch: Examples, remat: bool
+) -> Float[Array, " B"]:
     """Computes each example's mean of −log π(token | prefix, earlier tokens), over the tokens that get loss (Eq. 4)."""
     text, labels = jnp.asarray(batch.text), jnp.asarray(batch.labels)
     offsets = jnp.arange(text.shape[1])[None, None]
     causal = offsets[..., None, :] <= offsets[..., None]
-    states, _ = trunk.run_text(weights, prefix.for_text(text[:, 0]), text[:, None], offsets, causal, remat=remat)
+    states, _ = trunk.run_text(
+        config, weights, prefix.for_text(text[:, 0]), text[:, None], offsets, causal, remat=remat
+    )
     nodes = jnp.broadcast_to(offsets[0], labels.shape)
     return -jnp.mean(head.logprobs(weights, states[:, 0], nodes, labels), axis=1, where=batch.loss_mask)
 
@@ -37,7 +41,7 @@ def example_losses(
     inputs = vision.observe(model.vision, weights, *augmented, remat=remat)
     prefix = trunk.encode_prefix(model.trunk, weights, inputs, remat)
 
-    text = text_loss(weights, prefix, batch, remat) if config.text_weight else jnp.zeros(len(pixels))
+    text = text_loss(model.trunk, weights, prefix, batch, remat) if config.text_weight else jnp.zeros(len(pixels))
     if not config.flow_weight:
         return text, jnp.zeros_like(text)
     if config.insulation:

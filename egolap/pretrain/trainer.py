@@ -1,6 +1,7 @@
 """The pre-training role: updates the weights and their moving average, validates, and saves."""
 
 import functools
+from collections.abc import Collection
 
 import jax
 import numpy as np
@@ -17,18 +18,23 @@ from egolap.data.mixture import Mixture
 from egolap.data.observation import ObservationBatch
 from egolap.model import expert, trunk, vision, weights
 from egolap.model.layers import Weights, scope
+from egolap.model.weights import HostWeights
 from egolap.pretrain import loss
+from egolap.pretrain.adaptation import AdaptedWeights
 from egolap.pretrain.batches import SupervisedBatches
 from egolap.pretrain.examples import ExampleMaker, Examples
 from egolap.rollouts import EvalResult
 from egolap.runs.folder import RunFolder
 from egolap.targets.target import make_target
 from egolap.training import mesh
+from egolap.training.feature_cache import open_cache
+from egolap.training.frozen import FrozenWeights, Read
 from egolap.training.mesh import Mesh
 from egolap.training.setup import LearnerSetup
 from egolap.training.state import Metrics, ParameterGroup, TrainState, cast, sum_gradients
 
 CURRENT = "current"  # within a checkpoint's `state`: the weights that train. Its `weights` are their average.
+AVERAGE = "average"  # there too: the average of the adapters, which its `weights` have merged in
 
 
 def moving_average(decay: float, average: Weights, new: Weights, step: jax.Array) -> Weights:
@@ -56,20 +62,32 @@ class Pretrainer:
         self._processor = setup.metadata.processor(self._data, trained_on=True)
         self._saver = store.Saver(setup.run, setup.checkpoints, setup.metadata)
 
-        self._average = self._first_weights(setup)
+        specs = weights.trained_by_pretraining(model, config.lora.rank, config.freeze_vision)
+        read = self._first_weights(setup)
+        self._frozen = FrozenWeights(
+            read, weights.parameter_specs(model).keys() - specs.keys(), self._mesh, config.precision
+        )
         saved = store.load(files.path(setup.resume) / manifest.STATE, place=self._mesh.sharding) if setup.resume else {}
+        if setup.resume:
+            stored = store.Stored(files.path(setup.resume) / manifest.WEIGHTS)
+            self._average = stored.read(specs, self._mesh.sharding, "float32") | scope(saved, AVERAGE)
+        else:
+            adapters = {name: spec for name, spec in specs.items() if weights.is_adapter(name)}
+            first = read(specs.keys() - adapters.keys(), dtype="float32") | weights.initialise(adapters, setup.seed)
+            self._average = self._mesh.shard_weights(first)
         current = scope(saved, CURRENT) or {name: weight.copy() for name, weight in self._average.items()}
-        groups = {"model": ParameterGroup.adamw(weights.parameter_specs(model), config.optimizer)}
+        groups = {"model": ParameterGroup.adamw(specs, config.optimizer)}
         self._state = TrainState(groups, current, saved, self._mesh)
 
         target, order = make_target(config.target, self._processor, run.codec), run.info().data_order
         loader = Loader(self._data.train, order.seed, order.offset)
-        maker = ExampleMaker(config, self._processor, target, self._data)
+        features = open_cache(model, read, self._mesh, config.precision, config.feature_cache_gib)
+        maker = ExampleMaker(config, self._processor, target, self._data, features)
         self._batches = SupervisedBatches(config, maker, loader, self._mesh, config.seed)
         # Validation sees whole, unchanged observations and the action alone.
         unaided = {"augmentation": UNAUGMENTED, "reasoning_context": 0.0, "flow_samples": 1}
         plain = config.model_copy(update=unaided)
-        self._plain_maker = ExampleMaker(plain, self._processor, target, self._data)
+        self._plain_maker = ExampleMaker(plain, self._processor, target, self._data, features)
 
         shardings, replicated, remat = self._mesh.shardings(current), self._mesh.replicated, setup.hardware.remat
         accumulate = functools.partial(loss.accumulate, model, config, remat)
@@ -89,7 +107,7 @@ class Pretrainer:
         current = cast(self._state.weights, self._config.precision)
 
         def accumulate(total: Weights, examples: Examples) -> tuple[Weights, dict[str, jax.Array]]:
-            return self._accumulate(total, current, examples)
+            return self._accumulate(total, current, examples, self._frozen.whole())
 
         gradients, metrics = sum_gradients(accumulate, self._state.zeros("model"), self._batches.microbatches(step))
         metrics |= self._state.apply(gradients, step)
@@ -99,7 +117,7 @@ class Pretrainer:
     def validate(self, positions: list[int]) -> tuple[np.ndarray, list[EvalResult]]:
         """Run the averaged weights on these validation samples. Returns their text losses, and the other results."""
         split, size = self._data.validation, self._config.batch_size // self._config.microbatches
-        average, parts = cast(self._average, self._config.precision), []
+        average, parts = self._frozen.whole() | cast(self._average, self._config.precision), []
         for part in padding.batches(positions, size):
             filled = padding.repeat_last(part, size)
             own = [filled[row] for row in self._mesh.local_rows(size)]
@@ -117,21 +135,25 @@ class Pretrainer:
 
     def save(self, step: int) -> None:
         """Begin to save a checkpoint, in the background."""
-        current = {f"{CURRENT}.{name}": weight for name, weight in self._state.weights.items()}
-        self._saver.save(step, mesh.digest(self._average), self._average, self._state.optimizer_arrays() | current)
+        state = self._state.optimizer_arrays()
+        state |= {f"{CURRENT}.{name}": weight for name, weight in self._state.weights.items()}
+        state |= {f"{AVERAGE}.{name}": weight for name, weight in self._average.items() if weights.is_adapter(name)}
+        model = self._frozen.merged_with(self._average)
+        self._saver.save(step, mesh.digest(model), model, state)
 
     def wait(self) -> None:
         """Wait until a save that is under way is complete."""
         self._saver.wait()
 
-    def _first_weights(self, setup: LearnerSetup) -> Weights:
-        model, source = setup.metadata.model, setup.resume or setup.start
-        if not source:
-            return self._mesh.shard_weights(
-                weights.from_scratch(model, self._processor.tokenizer.numbers(), setup.seed)
-            )
-        stored = store.Stored(files.path(source) / manifest.WEIGHTS)
-        first = stored.read(weights.parameter_specs(model), self._mesh.sharding, "float32")
-        if not scope(first, "expert"):  # PaliGemma has none
-            first |= self._mesh.shard_weights(weights.initialise(weights.part(model, "expert"), setup.seed))
-        return first
+    def _first_weights(self, setup: LearnerSetup) -> Read:
+        """Returns a reader of the weights with which the run began."""
+        if setup.start:
+            return AdaptedWeights(setup.start, setup.metadata, setup.seed).read
+
+        def draw(names: Collection[str], dtype: str) -> HostWeights:
+            if not names:
+                return {}
+            drawn = weights.from_scratch(setup.metadata.model, self._processor.tokenizer.numbers(), setup.seed)
+            return cast({name: drawn[name] for name in names}, dtype)
+
+        return draw

@@ -10,7 +10,18 @@ from egolap.errors import UserError
 from egolap.runs.folder import RunFolder
 
 CRITIC_SHAPE = ("critic.width", "critic.ensemble", "critic.privileged", "env.tasks", "env.embodiment")
-FIXED_IN_FORKS = ("model", "conventions", "lora", "target", "train", "method", "episodes_per_step", *CRITIC_SHAPE)
+FIXED_IN_FORKS = (
+    "model",
+    "adapt",
+    "conventions",
+    "lora",
+    "freeze_vision",
+    "target",
+    "train",
+    "method",
+    "episodes_per_step",
+    *CRITIC_SHAPE,
+)
 DERIVED = ("data", "sim.tasks")  # a run works these out, unless they are given
 log = logging.getLogger(__name__)
 

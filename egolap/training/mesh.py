@@ -136,13 +136,13 @@ def _pad_to_largest(array: np.ndarray, shapes_by_host: np.ndarray) -> np.ndarray
     return np.pad(array, [(0, missing) for missing in shapes_by_host.max(axis=0) - array.shape])
 
 
-def gather(array: jax.Array) -> np.ndarray:
+def gather(array: jax.Array | np.ndarray) -> np.ndarray:
     """The whole array, on every host."""
-    if array.is_fully_addressable or array.is_fully_replicated:
+    if isinstance(array, np.ndarray) or array.is_fully_addressable or array.is_fully_replicated:
         return np.asarray(array)
     return multihost_utils.process_allgather(array, tiled=True)
 
 
-def digest(weights: Mapping[str, jax.Array]) -> str:
+def digest(weights: Mapping[str, jax.Array | np.ndarray]) -> str:
     """`wire.digest` of sharded weights, with one tensor at a time on the host."""
     return wire.combine({name: wire.array_digest(gather(weights[name])) for name in sorted(weights)})

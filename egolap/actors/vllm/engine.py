@@ -12,11 +12,11 @@ from jaxtyping import Shaped
 
 from egolap import wire
 from egolap.actors.requests import SamplerSettings
-from egolap.config.model import ModelConfig
-from egolap.conversion import paligemma
+from egolap.config.model import EOS, PAD, ModelConfig
+from egolap.conversion import hf, paligemma
 from egolap.data.episode import CAMERAS
 from egolap.errors import UserError
-from egolap.language.tokens import EOS, MAX_PROMPT_TOKENS, PAD, REPEAT_LAST_PROMPT_TOKEN
+from egolap.language.tokens import MAX_PROMPT_TOKENS, REPEAT_LAST_PROMPT_TOKEN
 from egolap.model.decoding import Decoded
 
 ENVIRONMENT = {
@@ -91,7 +91,10 @@ class Engine:
     def load(self, trunk: Mapping[str, Any]) -> None:
         """Overwrite the weights in place, and forget what was computed with the old ones."""
         named = (
-            (paligemma.their_name(name).removeprefix(paligemma.TEXT), self._tensor(paligemma.to_theirs(name, tensor)))
+            (
+                paligemma.PALIGEMMA.their_name(name).removeprefix(paligemma.TEXT),
+                self._tensor(hf.to_theirs(name, tensor)),
+            )
             for name, tensor in trunk.items()
         )
         self._llm.apply_model(lambda model: model.load_weights(named))

@@ -1,0 +1,88 @@
+"""A frozen vision encoder's output for each image, computed once and kept on disk for all later jobs."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+import platformdirs
+import xxhash
+from jaxtyping import Shaped, UInt8
+
+from egolap import wire
+from egolap.config.model import ModelConfig
+from egolap.data import padding
+from egolap.data.observation import ObservationBatch
+from egolap.errors import UserError
+from egolap.model import vision
+from egolap.model import weights as layouts
+from egolap.training.frozen import Read
+from egolap.training.mesh import Mesh
+
+PATCHES_TOGETHER = 256  # fewer make a slow matmul
+CHECKSUM_BYTES = 8
+AttachFeatures = Callable[[ObservationBatch], ObservationBatch]
+
+
+def open_cache(model: ModelConfig, read: Read, mesh: Mesh, precision: str, gib: float) -> AttachFeatures:
+    """Returns a function that gives a batch its images' features, or with no room for them leaves it as it is."""
+    if not gib:
+        return lambda batch: batch
+    if model.vision.keypoints:
+        raise UserError("keypoints depend on the instruction, and so cannot be stored; set feature_cache_gib=0")
+    return FeatureCache(model, read, mesh, precision, gib).attach
+
+
+class FeatureCache:
+    """Finds features by the image's pixels, in a folder that is named after the encoder.
+
+    Images are encoded in batches of one size, so that a result has the same bits whether or not it was stored. Nothing
+    is evicted: in a shuffled epoch, what came last is no likelier to come next.
+    """
+
+    def __init__(self, model: ModelConfig, read: Read, mesh: Mesh, precision: str, gib: float) -> None:
+        weights = read(layouts.encoder(model).keys(), dtype=precision)
+        self._device = mesh.devices.local_devices[0]  # hosts miss different images, so none can wait for another
+        self._weights = jax.device_put(weights, self._device)
+        self._encode = jax.jit(functools.partial(vision.encode_images, model.vision))
+        self._batch_size = max(1, PATCHES_TOGETHER // model.vision.patches)
+        self._shape, self._dtype = (model.vision.image_tokens, model.trunk.width), np.dtype(precision)
+
+        encoder = wire.digest(weights), model.vision.heads, self._device.device_kind, jax.__version__
+        name = xxhash.xxh3_64_hexdigest(repr(encoder).encode())
+        self._folder = platformdirs.user_cache_path("egolap") / "features" / name
+        self._folder.mkdir(parents=True, exist_ok=True)
+        image_bytes = np.prod(self._shape) * self._dtype.itemsize
+        self._room = int(gib * 2**30 / image_bytes) - len(list(self._folder.iterdir()))
+
+    def attach(self, batch: ObservationBatch) -> ObservationBatch:
+        """Returns the batch with its images' features."""
+        images = batch.pixels.reshape(-1, *batch.pixels.shape[2:])
+        keys = [xxhash.xxh3_128_hexdigest(image.tobytes()) for image in images]
+        features = {key: found for key in keys if (found := self._load(key)) is not None}
+        missing = {key: image for key, image in zip(keys, images, strict=True) if key not in features}
+        for part in padding.batches(list(missing), self._batch_size):
+            for key, encoded in zip(part, self._compute([missing[key] for key in part]), strict=False):
+                features[key] = encoded
+                self._store(key, encoded)
+        stacked = np.stack([features[key] for key in keys])
+        return batch._replace(encoded=stacked.reshape(len(batch.pixels), -1, self._shape[1]))
+
+    def _compute(self, images: list[UInt8[np.ndarray, "S S 3"]]) -> Shaped[np.ndarray, "N I D"]:
+        pixels = np.array(padding.repeat_last(images, self._batch_size), np.float32)
+        return np.asarray(self._encode(self._weights, pixels[:, None]))
+
+    def _load(self, key: str) -> Shaped[np.ndarray, "I D"] | None:
+        """Reads stored features. By the checksum, what a crash or another job has half written counts as missing."""
+        file = self._folder / key
+        stored = file.read_bytes() if file.exists() else b""
+        checksum, content = stored[:CHECKSUM_BYTES], stored[CHECKSUM_BYTES:]
+        if checksum != xxhash.xxh3_64_digest(content):
+            return None
+        return np.frombuffer(content, self._dtype).reshape(self._shape)
+
+    def _store(self, key: str, features: Shaped[np.ndarray, "I D"]) -> None:
+        if self._room > 0:
+            content = features.tobytes()
+            (self._folder / key).write_bytes(xxhash.xxh3_64_digest(content) + content)
+            self._room -= 1
