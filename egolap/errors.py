@@ -5,6 +5,10 @@ class UserError(Exception):
     """Bad input. The message names the file or key, and the cure. Exit status 2."""
 
 
+class TooLargeError(UserError):
+    """A job's plan needs more memory than its device has."""
+
+
 class JobError(Exception):
     """A job cannot go on, although its input was fine. Exit status 1."""
 

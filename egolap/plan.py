@@ -3,8 +3,10 @@
 import math
 from typing import Any, NamedTuple
 
+from egolap.config.grpo import LoraConfig
 from egolap.config.jobs import GrpoConfig, JobConfig, PretrainConfig
 from egolap.config.model import CHUNK_STEPS, ModelConfig
+from egolap.config.supervised import SupervisedConfig
 from egolap.model import head, weights
 
 GIB = 2**30
@@ -45,7 +47,7 @@ def grpo_flops(model: ModelConfig, shape: SampleSize) -> dict[str, float]:
 
 
 def _layer_flops(model: ModelConfig, width: int, mlp_width: int, keys: int) -> float:
-    """Counts one token's FLOPs in a Gemma block, where it attends to `keys` tokens."""
+    """Counts one token's FLOPs in a block, where it attends to `keys` tokens."""
     queries = model.trunk.heads * model.trunk.head_size
     return 2 * width * (2 * queries + 2 * _kv_width(model) + 3 * mlp_width) + 4 * queries * keys
 
@@ -58,11 +60,22 @@ def _prefix_tokens(model: ModelConfig, shape: SampleSize) -> int:
     return model.vision.tokens(shape.cameras) + shape.prompt_tokens
 
 
-def pretrain_flops(model: ModelConfig, shape: SampleSize) -> float:
-    """Counts the FLOPs of one sample's forward and backward pass."""
+def expert_flops(model: ModelConfig, shape: SampleSize) -> float:
+    """Counts the FLOPs of the action expert's forward pass over one chunk."""
     keys = _prefix_tokens(model, shape) + CHUNK_STEPS
-    expert = CHUNK_STEPS * model.trunk.layers * _layer_flops(model, model.expert.width, model.expert.mlp_width, keys)
-    return 3 * (vision_flops(model, shape) + trunk_flops(model, shape) + expert)
+    return CHUNK_STEPS * model.trunk.layers * _layer_flops(model, model.expert.width, model.expert.mlp_width, keys)
+
+
+def pretrain_flops(config: PretrainConfig, model: ModelConfig, shape: SampleSize) -> float:
+    """Counts the FLOPs of one sample's forward and backward pass. Cached features count as computed already."""
+    vision, trunk, expert = (flops(model, shape) for flops in (vision_flops, trunk_flops, expert_flops))
+    vision_passes = 0 if config.feature_cache_gib else 1 if config.freeze_vision else 3
+    return vision_passes * vision + _passes(config.lora) * trunk + 3 * expert
+
+
+def _passes(lora: LoraConfig) -> int:
+    """A training step's cost in forward passes. Frozen matrices need no gradient of their own."""
+    return 2 if lora.rank else 3
 
 
 def plan_grpo(config: GrpoConfig, model: ModelConfig, shape: SampleSize, sampler_speed: float = 1.0) -> dict[str, Any]:
@@ -70,26 +83,31 @@ def plan_grpo(config: GrpoConfig, model: ModelConfig, shape: SampleSize, sampler
 
     `shape` has one completion's tokens. `sampler_speed` is a sampler device's FLOP/s over a learner device's.
     """
-    group = config.sampling.group_size
-    itemsize = _BYTES[config.precision]
+    itemsize, supervised = _BYTES[config.precision], config.supervised
     specs = weights.parameter_specs(model)
-    trained = weights.count(weights.trained_by_grpo(model, config.lora.rank))
-    trunk = weights.count(weights.trained_by_grpo(model, 0))
-    frozen = weights.count(specs) - (0 if config.lora.rank else trunk)
-    flops = grpo_flops(model, shape._replace(text_tokens=group * shape.text_tokens))
-    flops["learn"] *= config.update.passes
+    cotrained = [
+        part for part, trains in {"expert": supervised.flow_weight, "vision": supervised.vision}.items() if trains
+    ]
+    trained_specs = weights.trained_by_grpo(model, config.lora.rank) | weights.part(model, *cotrained)
+    trained = weights.count(trained_specs)
+    flops = grpo_flops(model, shape._replace(text_tokens=config.sampling.group_size * shape.text_tokens))
+    flops["learn"] *= config.update.passes * _passes(config.lora) / 3
 
     prefix = _prefix_tokens(model, shape)
-    max_tokens = config.sampling.limit
-    chunk = max(max_tokens, config.update.chunk_tokens)
+    chunk = max(config.sampling.limit, config.update.chunk_tokens)
     logits = _logit_bytes(model, chunk)
     activations = config.update.batch * (_trunk_bytes(config, model, prefix + chunk, prefix) + logits)
-    frozen_bytes = 4 + itemsize if config.lora.rank else 4  # LoRA computes with a copy in the job's precision
-    state = (_TRAINING_BYTES + itemsize) * trained + frozen_bytes * frozen
-    cache = 2 * itemsize * model.trunk.layers * _kv_width(model) * (prefix + group * max_tokens)
+    if supervised.is_on:
+        activations = max(activations, _supervised_bytes(config, supervised, model, shape, supervised.vision))
+    used = specs if supervised.is_on else weights.part(model, "trunk")
+    frozen = weights.count(used | trained_specs) - trained
+    learner = _per_device(config, model, (_TRAINING_BYTES + itemsize) * trained + itemsize * frozen, activations)
+
+    cached_tokens = prefix + config.sampling.group_size * config.sampling.limit
+    cache = 2 * itemsize * model.trunk.layers * _kv_width(model) * cached_tokens
     per_token = _token_bytes(config, model.trunk.width, model.trunk.mlp_width, model.trunk.heads * prefix)
-    scoring = per_token * prefix + logits
-    sampler = itemsize * (weights.count(specs) + 2 * trained) + config.sampling.batch * (cache + scoring)
+    sampler = itemsize * weights.count(specs) + config.sampling.batch * (cache + per_token * prefix + logits)
+    received = 2 * itemsize * trained  # the latest weights, and those that they replace
 
     request_size = config.sampling.batch * config.sampler.devices
     busy_learners = min(config.learner.mesh_size, config.observations // config.update.minibatches)
@@ -97,8 +115,9 @@ def plan_grpo(config: GrpoConfig, model: ModelConfig, shape: SampleSize, sampler
     return {
         "parameters": weights.count(specs),
         "trained_parameters": trained,
-        "learner_gib_per_device": _per_device(config, model, state, activations) / GIB,
-        "sampler_gib_per_device": sampler / GIB,
+        "learner_gib_per_device": learner / GIB,
+        "sampler_gib_per_device": (sampler + (received if config.fleet.actors else 0)) / GIB,
+        **({} if config.fleet.actors else {"shared_gib_per_device": (learner + sampler) / GIB}),
         **{f"{phase}_tflop_per_step": value * config.observations / 1e12 for phase, value in flops.items()},
         "full_sync_bytes": itemsize * trained,
         "checkpoint_gib": (4 * weights.count(specs) + (8 + itemsize * config.fleet.staleness) * trained) / GIB,
@@ -109,25 +128,36 @@ def plan_grpo(config: GrpoConfig, model: ModelConfig, shape: SampleSize, sampler
 
 def plan_pretraining(config: PretrainConfig, model: ModelConfig, shape: SampleSize) -> dict[str, Any]:
     """Estimates a pre-training job's memory, compute and checkpoint size."""
-    count = weights.count(weights.parameter_specs(model))
-    vision = model.vision
+    specs = weights.parameter_specs(model)
+    trained_specs = weights.trained_by_pretraining(model, config.lora.rank, config.freeze_vision)
+    trained = weights.count(trained_specs)
+    frozen = weights.count(specs | trained_specs) - trained
     itemsize = _BYTES[config.precision]
-    prefix = _prefix_tokens(model, shape)
-    patches = shape.cameras * vision.patches
+    state = (_TRAINING_BYTES + 4 + itemsize) * trained + itemsize * frozen  # with the average
+    activations = _supervised_bytes(config, config, model, shape, not config.freeze_vision)
+    return {
+        "parameters": weights.count(specs),
+        "trained_parameters": trained,
+        "learner_gib_per_device": _per_device(config, model, state, activations) / GIB,
+        "tflop_per_step": config.batch_size * pretrain_flops(config, model, shape) / 1e12,
+        "checkpoint_gib": (4 * weights.count(specs) + 12 * trained) / GIB,
+    }
+
+
+def _supervised_bytes(
+    config: JobConfig, batch: SupervisedConfig, model: ModelConfig, shape: SampleSize, trains_vision: bool
+) -> float:
+    """Counts the activations of one microbatch of demonstrations. A frozen encoder keeps none for a backward pass."""
+    vision, prefix = model.vision, _prefix_tokens(model, shape)
     per_patch = _token_bytes(config, vision.width, vision.mlp_width, vision.heads * vision.patches)
+    if trains_vision:
+        per_patch = vision.layers * (_BYTES[config.precision] * vision.width if config.learner.remat else per_patch)
     sample = (
         _trunk_bytes(config, model, prefix + shape.text_tokens + CHUNK_STEPS, prefix)
-        + patches * vision.layers * (itemsize * vision.width if config.learner.remat else per_patch)
+        + shape.cameras * vision.patches * per_patch
         + _logit_bytes(model, shape.text_tokens)
     )
-    samples = config.batch_size // config.microbatches // config.learner.mesh_size
-    state = (_TRAINING_BYTES + 4 + itemsize) * count  # with the average
-    return {
-        "parameters": count,
-        "learner_gib_per_device": _per_device(config, model, state, samples * sample) / GIB,
-        "tflop_per_step": config.batch_size * pretrain_flops(model, shape) / 1e12,
-        "checkpoint_gib": 16 * count / GIB,
-    }
+    return batch.batch_size // batch.microbatches // config.learner.mesh_size * sample
 
 
 def _per_device(config: JobConfig, model: ModelConfig, state: float, activations: float) -> float:

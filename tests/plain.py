@@ -1,4 +1,4 @@
-"""The oracle: transformers' PaliGemma, on one full sequence for each completion, with a dense mask."""
+"""The oracle: transformers' PaliGemma or SmolVLM, on one full sequence for each completion, with a dense mask."""
 
 import numpy as np
 import torch
@@ -13,6 +13,20 @@ MODEL = ModelConfig(
     trunk=TrunkConfig(layers=2, width=20, mlp_width=28, heads=4, kv_heads=2, head_size=8, vocabulary=150),
     expert=ExpertConfig(width=10, mlp_width=18),
 )
+# SmolVLM's architecture. The trunk's ε is large enough to matter.
+SMOL = ModelConfig(
+    vision=VisionConfig(
+        image_size=12, patch_size=2, layers=2, width=12, mlp_width=20, heads=3, pixel_shuffle=3, projector_bias=False,
+        opening=(1, 20, 21), before_image=(147, 146), after_image=(147,),
+    ),
+    trunk=TrunkConfig(
+        layers=2, width=20, mlp_width=28, heads=4, kv_heads=2, head_size=8, vocabulary=150, activation="silu",
+        norm_offset=0, norm_epsilon=0.01, rope_base=300, scale_embeddings=False, tied_head=False, causal_prefix=True,
+        before_prompt=(), after_prompt=(149, 22), eos=149,
+    ),
+    expert=MODEL.expert,
+)  # fmt: skip
+FAMILIES = {"paligemma": MODEL, "smolvlm": SMOL}
 TRUNK_PARTS = {
     "gate": "mlp.gate_proj", "up": "mlp.up_proj", "down": "mlp.down_proj", "attention_norm": "input_layernorm",
     "mlp_norm": "post_attention_layernorm", **{x: f"self_attn.{x}_proj" for x in "qkvo"},
@@ -37,7 +51,12 @@ def random_weights(seed, model=MODEL):
     return layouts.initialise(tensors, seed)
 
 
-def their_name(name):
+def their_name(name, model=MODEL):
+    if model.trunk.causal_prefix:
+        if name == "trunk.head":
+            return "lm_head.weight"
+        theirs = their_name(name).replace("language_model", "text_model").replace("vision_tower", "vision_model")
+        return theirs.replace("multi_modal_projector.linear", "connector.modality_projection.proj")
     tower, layer, *rest = name.split(".")
     leaf = "bias" if name.endswith(".bias") else "weight"
     if not layer.isdigit():
@@ -49,24 +68,31 @@ def their_name(name):
 
 def configuration(model):
     vision, trunk = model.vision, model.trunk
+    text = {
+        "vocab_size": trunk.vocabulary, "hidden_size": trunk.width, "intermediate_size": trunk.mlp_width,
+        "num_hidden_layers": trunk.layers, "head_dim": trunk.head_size, "num_attention_heads": trunk.heads,
+        "num_key_value_heads": trunk.kv_heads,
+    }  # fmt: skip
+    encoder = {
+        "hidden_size": vision.width, "intermediate_size": vision.mlp_width, "num_hidden_layers": vision.layers,
+        "num_attention_heads": vision.heads, "image_size": vision.image_size, "patch_size": vision.patch_size,
+    }  # fmt: skip
+    if trunk.causal_prefix:
+        text |= {"model_type": "llama", "rms_norm_eps": trunk.norm_epsilon, "rope_theta": trunk.rope_base}
+        return hf.Idefics3Config(
+            text_config=text, vision_config=encoder, scale_factor=vision.pixel_shuffle, image_token_id=0,
+            pad_token_id=2,
+        )  # fmt: skip
     return hf.PaliGemmaConfig(
-        text_config={
-            "model_type": "gemma", "vocab_size": trunk.vocabulary, "hidden_size": trunk.width,
-            "intermediate_size": trunk.mlp_width, "num_hidden_layers": trunk.layers, "head_dim": trunk.head_size,
-            "num_attention_heads": trunk.heads, "num_key_value_heads": trunk.kv_heads,
-        },
-        vision_config={
-            "model_type": "siglip_vision_model", "hidden_size": vision.width, "intermediate_size": vision.mlp_width,
-            "num_hidden_layers": vision.layers, "num_attention_heads": vision.heads, "image_size": vision.image_size,
-            "patch_size": vision.patch_size, "vision_use_head": False,
-        },
+        text_config=text | {"model_type": "gemma"},
+        vision_config=encoder | {"model_type": "siglip_vision_model", "vision_use_head": False},
         projection_dim=trunk.width, hidden_size=trunk.width, vocab_size=trunk.vocabulary,
         image_token_index=trunk.vocabulary,
     )  # fmt: skip
 
 
-def paligemma(weights, model=MODEL):
-    network, vision = hf.PaliGemmaForConditionalGeneration(configuration(model)).eval(), model.vision
+def network(weights, model=MODEL):
+    network, vision = hf.AutoModelForImageTextToText.from_config(configuration(model)).eval(), model.vision
     parameters = dict(network.named_parameters())
     for name, value in weights.items():
         if name == "vision.patch.kernel":
@@ -74,16 +100,19 @@ def paligemma(weights, model=MODEL):
         elif name.endswith(".kernel"):
             value = value.T
         if not name.startswith("expert."):
-            parameters.pop(their_name(name)).data.copy_(torch.tensor(np.array(value)))
+            parameters.pop(their_name(name, model)).data.copy_(torch.tensor(np.array(value)))
     assert not parameters
     return network
 
 
 def forward(network, pixels, prompt, text, **options):
+    pixels = torch.tensor(pixels / 127.5 - 1, dtype=torch.float32).permute(0, 3, 1, 2)
+    if isinstance(network, hf.Idefics3ForConditionalGeneration):
+        ids = [1, 20, 21, *[147, 146, 0, 0, 0, 0, 147] * len(pixels), *prompt, *text]  # SMOL's template
+        return network(input_ids=torch.tensor([ids]), pixel_values=pixels[None], **options)
     image = [network.config.image_token_index] * len(pixels) * network.config.text_config.num_image_tokens
     ids = torch.tensor([[*image, *prompt, *text]])
     kinds = (torch.arange(ids.shape[1]) >= ids.shape[1] - len(text)).long()[None]
-    pixels = torch.tensor(pixels / 127.5 - 1, dtype=torch.float32).permute(0, 3, 1, 2)
     return network(
         input_ids=ids, pixel_values=pixels, token_type_ids=kinds, attention_mask=torch.ones_like(ids), **options
     )
@@ -102,8 +131,8 @@ def grpo_loss(new, old, reference, advantage, weight=1):
     return (0.02 * (d.exp() - d - 1) - weight * gain).mean()
 
 
-def gradients(network, names):
-    found = {name: network.get_parameter(their_name(name)).grad.numpy() for name in names}
+def gradients(network, names, model=MODEL):
+    found = {name: network.get_parameter(their_name(name, model)).grad.numpy() for name in names}
     return {name: value.T if name.endswith(".kernel") else value for name, value in found.items()}
 
 

@@ -12,6 +12,9 @@ import urllib.request
 
 import pytest
 from commands import TESTS, egolap, finish, launch, outcome, wait_for
+from test_conversion import OPENPI, lap  # noqa: F401
+
+from egolap.checkpoints import manifest
 
 pytestmark = pytest.mark.slow
 
@@ -43,6 +46,15 @@ class Bucket:
         with urllib.request.urlopen(address) as reply:
             return reply.read()
 
+    def post(self, path, content):
+        request = urllib.request.Request(f"{self.url}/{path}", content, {"Content-Type": "application/json"})
+        urllib.request.urlopen(request).close()
+
+    def upload(self, bucket, files):
+        self.post("storage/v1/b", json.dumps({"name": bucket}).encode())
+        for name, content in files.items():
+            self.post(f"upload/storage/v1/b/{bucket}/o?uploadType=media&name={urllib.parse.quote(name, '')}", content)
+
     def saved_steps(self, run):
         manifests = [name for name in self.names(f"{run}/checkpoints/") if name.endswith("/checkpoint.json")]
         return sorted(int(name.split("/")[-2].removeprefix("step-")) for name in manifests)
@@ -72,6 +84,20 @@ def bucket(tmp_path):
                 yield Bucket(f"http://127.0.0.1:{port}", tmp_path)
             finally:
                 emulator.kill()
+
+
+@pytest.mark.long
+def test_a_release_is_imported_from_its_bucket_with_openpis_tokenizer(bucket, lap, tmp_path):  # noqa: F811
+    files = {file.relative_to(OPENPI): file.read_bytes() for file in OPENPI.rglob("*") if file.is_file()}
+    bucket.upload("openpi-assets", {f"checkpoints/pi05_droid/{name}": content for name, content in files.items()})
+    bucket.upload("big_vision", {"paligemma_tokenizer.model": (lap.parent / "words.model").read_bytes()})
+    env = bucket.environment | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    egolap("import", "gs://openpi-assets/checkpoints/pi05_droid/", "--out", tmp_path / "in", env=env)
+    found, local = manifest.find(tmp_path / "in"), manifest.find(lap)
+    assert (found.weights_digest, found.metadata.tokenizer) == (local.weights_digest, local.metadata.tokenizer)
+    assert found.metadata.conventions.prompt == "pi05" and not list(tmp_path.glob("cache/**/make.py"))
+    error = egolap("import", "gs://openpi-assets/checkpoints/pi05", "--out", tmp_path / "no", env=env, status=2).stderr
+    assert "holds no model" in error
 
 
 def waits_at_step_six(group):

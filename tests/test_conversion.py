@@ -2,6 +2,7 @@ import functools
 import io
 import json
 import shutil
+import subprocess
 import sys
 
 import jax
@@ -22,7 +23,8 @@ from recording import write_recording
 from egolap import hub
 from egolap.checkpoints import manifest, store
 from egolap.config.model import ModelConfig, VisionConfig
-from egolap.conversion import paligemma
+from egolap.conversion.hf import to_ours
+from egolap.conversion.paligemma import PALIGEMMA
 from egolap.data import images
 from egolap.data.dataset import Dataset
 from egolap.data.mixture import Mixture
@@ -31,6 +33,8 @@ from egolap.data.padding import pad
 from egolap.errors import UserError
 from egolap.language.tokens import REPEAT_LAST_PROMPT_TOKEN, SPECIAL, Tokenizer
 from egolap.model import expert, tree, vision, weights
+from egolap.policy import Policy
+from egolap.vla import VLA
 
 OPENPI = TESTS / "data/openpi"
 PROMPT, MARKER, TEXT = [2, 40, 41, 7, 99], [17], [5, 120, 33, 1]
@@ -77,7 +81,7 @@ def released(tmp_path_factory):
     """As on the hub: shards, and rows after the vocabulary of which the first stands for an image."""
     folder = tmp_path_factory.mktemp("pali gemma")
     padded = MODEL.model_copy(update={"trunk": MODEL.trunk.model_copy(update={"vocabulary": 160})})
-    network = plain.paligemma(plain.random_weights(0, padded), padded)
+    network = plain.network(plain.random_weights(0, padded), padded)
     network.config.image_token_index = 150
     network.save_pretrained(folder, max_shard_size="20KB")
     write_tokenizer(folder)
@@ -91,7 +95,7 @@ def rewritten(source, folder, change):
 
 
 def assert_same_bits(found, expected):
-    found, expected = ({paligemma.respell(key): value for key, value in each.items()} for each in (found, expected))
+    found, expected = ({PALIGEMMA.respell(key): value for key, value in each.items()} for each in (found, expected))
     assert found.keys() == expected.keys()
     for key, value in expected.items():
         assert found[key].dtype == value.dtype and torch.equal(found[key], value), key
@@ -238,10 +242,10 @@ def test_an_openpi_checkpoint_computes_what_openpi_does(lap):
 
 def test_sampling_with_no_marker_matches_transformers():
     tensors, uniforms = plain.random_weights(3), np.random.default_rng(0).random((1, 2, 4), np.float32)
-    sample = jax.jit(functools.partial(generate, MODEL, [REPEAT_LAST_PROMPT_TOKEN], stop=-1))
+    sample = jax.jit(functools.partial(generate, MODEL, [REPEAT_LAST_PROMPT_TOKEN], ignore_eos=True))
     drawn = sample(tensors, batch_of(pictures(MODEL), PROMPT), uniforms)[-1]
     for tokens, found in zip(drawn.tokens[0], drawn.logprobs[0], strict=True):
-        expected = plain.logprobs(plain.paligemma(tensors), pictures(MODEL), PROMPT, [], tokens)
+        expected = plain.logprobs(plain.network(tensors), pictures(MODEL), PROMPT, [], tokens)
         np.testing.assert_allclose(found, expected.detach(), atol=1e-4)
 
 
@@ -274,17 +278,48 @@ def test_the_openpi_layout_round_trips_and_lap_trains_on(lap, tmp_path):
     np.testing.assert_allclose(limits.restore(processor.actions(window))[:, 2], -np.arange(1, 17) / 160, atol=1e-6)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("like", ["LAP-3B", "pi05_droid", "pi05_libero", "trained"])
+def test_openpi_serves_an_export_as_we_do(lap, peer, like, tmp_path):
+    python, words = peer("openpi"), lap.parent / "words.model"
+    if like == "trained":
+        here(*write_recording(tmp_path / "recording"), "--out", tmp_path / "set")
+        (tmp_path / "job.toml").write_text("precision = 'float32'\nsteps = 1\nbatch_size = 2\nvalidation.every = 0\n")
+        here("pretrain", tmp_path / "job.toml", "--init", lap, "--data", tmp_path / "set", "--out", tmp_path / "in")
+    else:
+        here("import", OPENPI, "--like", like, "--tokenizer", words, "--out", tmp_path / "in")
+    # openpi rounds the weights to bfloat16 as it loads them.
+    VLA.from_checkpoint(tmp_path / "in", "bfloat16").save(tmp_path / "rounded")
+    here("export", tmp_path / "rounded", "--format", "openpi", "--out", tmp_path / "out")
+
+    limits = {"top_speed": 1e9, "top_turn_rate": 1e9} if like == "trained" else {}  # which openpi does not have
+    policy = Policy(tmp_path / "rounded", **limits)
+    (robot,), model = policy.robots.values(), policy.metadata.model
+    state = robot.statistics.state.restore(np.linspace(-1.1, 0.9, robot.state_size))
+    if robot.native:
+        state[3:9] = 1, 0, 0, 0, 1, 0
+    cameras = {robot.cameras[-1]: pictures(model)[0]}
+    expected = policy.infer("pick up_the cup.", cameras, state, seed=3)
+    noise = np.random.default_rng(3).standard_normal(model.expert.chunk, np.float32)
+    np.savez(tmp_path / "inputs.npz", prompt="pick up_the cup.", state=state, noise=noise, **cameras)
+    arguments = OPENPI / "load.py", tmp_path / "out", tmp_path / "inputs.npz", tmp_path / "actions.npy"
+    subprocess.run([python, *arguments], check=True)
+    found = np.load(tmp_path / "actions.npy")
+    print("largest error", np.abs(found - expected).max())
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
 @pytest.mark.peers
 def test_real_siglip_weights_on_a_real_frame(recordings):
     import av
 
     folder = hub.fetch("google/siglip-base-patch16-224", "model", ["*.json", "*.safetensors"])
     config = VisionConfig(patch_size=16, layers=12, width=768, mlp_width=3072, heads=12)
-    stored = {paligemma.respell(key): value.numpy() for key, value in tensors_in(folder).items()}
+    stored = {PALIGEMMA.respell(key): value.numpy() for key, value in tensors_in(folder).items()}
     tensors = {"vision.projector.kernel": np.eye(768, dtype=np.float32)}
     for name in weights.part(ModelConfig(vision=config), "vision"):
         if "projector" not in name:
-            tensors[name] = paligemma.to_ours(name, stored[paligemma.their_name(name)])
+            tensors[name] = to_ours(name, stored[PALIGEMMA.their_name(name)])
     with av.open(next(recordings.glob("droid_lerobot_v30/videos/**/*.mp4"))) as video:
         frame = images.letterbox(next(video.decode(video=0)).to_ndarray(format="rgb24"), 224)
     found = jax.jit(functools.partial(vision.encode_images, config))(tensors, frame[None, None].astype(np.float32))
@@ -330,8 +365,8 @@ def test_paligemma_at_full_size(tmp_path):
     places = json.loads((tmp_path / "out/model.safetensors.index.json").read_text())["weight_map"]
     for file in (tmp_path / "source").glob("*.safetensors"):
         for key, value in safetensors.torch.load_file(file).items():
-            with safetensors.safe_open(tmp_path / "out" / places.pop(paligemma.respell(key)), "pt") as shard:
-                assert torch.equal(shard.get_tensor(paligemma.respell(key)), value)
+            with safetensors.safe_open(tmp_path / "out" / places.pop(PALIGEMMA.respell(key)), "pt") as shard:
+                assert torch.equal(shard.get_tensor(PALIGEMMA.respell(key)), value)
     assert not places
     shutil.rmtree(tmp_path / "out")
     shutil.rmtree(tmp_path / "source")

@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 
 from egolap.config.grpo import LossConfig, SamplingConfig
 from egolap.config.jobs import GrpoConfig
-from egolap.config.model import Conventions
+from egolap.config.model import EOS, Conventions
 from egolap.errors import UserError
 from egolap.language import grammar
 from egolap.language.automaton import MAX_MAGNITUDE, build_automaton
-from egolap.language.tokens import EOS, SPECIAL, Tokenizer, fit_tokenizer
+from egolap.language.tokens import SPECIAL, Tokenizer, fit_tokenizer
 from egolap.learner import gradients
 from egolap.model import decoding, head, tree, trunk, vision
 from egolap.rewards.service import RewardService
@@ -166,7 +166,7 @@ def test_log_probs_and_gradients_equal_the_oracles(settings, block_rows, monkeyp
         inputs = vision.observe(model.vision, weights, pixels, np.ones((2, 1), bool), prompts, prompts > 0)
         prefix = trunk.encode_prefix(dimensions, weights, inputs)
         arguments = jax.numpy.array(marker), jax.numpy.array(uniforms), TEMPERATURE
-        return inputs, prefix, decoding.decode(dimensions, weights, prefix, *arguments, EOS, True, automaton, starts)
+        return inputs, prefix, decoding.decode(dimensions, weights, prefix, *arguments, False, True, automaton, starts)
 
     inputs, prefix, decoded = sample(weights, automaton.start(arms))
     tokens, logprobs, lengths, finished = jax.device_get(decoded)
@@ -177,7 +177,7 @@ def test_log_probs_and_gradients_equal_the_oracles(settings, block_rows, monkeyp
 
     advantages = rng.normal(size=lengths.shape)
     reference = logprobs + rng.normal(0, 0.3, logprobs.shape).astype(np.float32)
-    network, losses = plain.paligemma(weights, model), []
+    network, losses = plain.network(weights, model), []
     for (b, g), length in np.ndenumerate(lengths):
         completion = tokens[b, g, :length].tolist()
         logits = plain.forward(network, pixels[b], prompts[b].tolist(), marker + completion).logits[0, -length - 1 : -1]
@@ -198,7 +198,7 @@ def test_log_probs_and_gradients_equal_the_oracles(settings, block_rows, monkeyp
         )
         for b in (0, 1, 1)  # the last only fills the shape
     ]
-    batch = gradients.assemble(groups, advantages[[0, 1, 1]], np.array([0.5, 0.5, 0]), pack)
+    batch = gradients.assemble(groups, advantages[[0, 1, 1]], np.array([0.5, 0.5, 0]), pack, model.vision)
     trainable = {name: value for name, value in weights.items() if name.startswith("trunk.")}
     accumulate = functools.partial(
         gradients.accumulate, dimensions, LossConfig(), TEMPERATURE, False, automaton=automaton

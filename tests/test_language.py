@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from egolap.config.model import Conventions
+from egolap.config.model import BOS, EOS, PAD, Conventions
 from egolap.errors import UserError
 from egolap.language import frames, grammar, prompt, tokens
 from egolap.language.grammar import Invalid
@@ -122,7 +122,7 @@ def test_prompt():
 def test_any_text_survives_the_fitted_tokenizer_as_text(text):
     ids = CODEC.encode(text)
     assert CODEC.decode([ids]) == [text]
-    assert not {tokens.PAD, tokens.EOS, tokens.BOS} & set(ids)
+    assert not {PAD, EOS, BOS} & set(ids)
 
 
 @pytest.mark.parametrize(

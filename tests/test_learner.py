@@ -13,6 +13,7 @@ from egolap.config.grpo import LossConfig
 from egolap.config.hardware import RoleConfig
 from egolap.config.jobs import GrpoConfig
 from egolap.config.optimizer import OptimizerConfig
+from egolap.data.padding import pad
 from egolap.learner import gradients, loss
 from egolap.model import tree, vision, weights
 from egolap.pretrain.trainer import moving_average
@@ -20,22 +21,22 @@ from egolap.rollouts import Completions, Group
 from egolap.training.mesh import Mesh
 from egolap.training.state import ParameterGroup, TrainState
 
-HOST = plain.random_weights(0)
-TRUNK = {name: value for name, value in HOST.items() if name.startswith("trunk.")}
 MARKER, TEMPERATURE = [7], 0.7
 
 
 @functools.cache
-def batch():
+def batch(model):
     """Ragged groups from a small alphabet, so that the tree has twins and branches. Each has its own prefix size."""
-    rng, network, cases = np.random.default_rng(0), plain.paligemma(HOST), []
+    host = plain.random_weights(0, model)
+    rng, network, cases = np.random.default_rng(0), plain.network(host, model), []
     for cameras, words in [(3, 8), (1, 3), (2, 6)]:
         pixels, prompt = rng.integers(0, 256, (cameras, 12, 12, 3)), rng.integers(3, 150, words).tolist()
         lengths = rng.integers(1, 6, 8)
         tokens = rng.integers(3, 5, (8, 5)) * (np.arange(5) < lengths[:, None])
-        now = [plain.logprobs(network, pixels, prompt, MARKER, ids, TEMPERATURE).detach().numpy() for ids in tokens]
-        sampler, reference = np.array(now) + rng.normal(0, 0.3, (2, 8, 5)).astype(np.float32)
-        features = jax.jit(functools.partial(vision.encode_images, MODEL.vision))(HOST, pixels[None].astype(np.float32))
+        now = [plain.logprobs(network, pixels, prompt, MARKER, np.maximum(ids, 3), TEMPERATURE) for ids in tokens]
+        sampler, reference = torch.stack(now).detach().numpy() + rng.normal(0, 0.3, (2, 8, 5)).astype(np.float32)
+        observation = pixels[None], np.ones((1, cameras), bool), *pad([prompt])
+        features = jax.jit(functools.partial(vision.observe, model.vision))(host, *observation).features
         completions = Completions(tokens=tokens, lengths=lengths, finished=lengths > 0)
         group = Group(
             completions=completions, features=np.array(features[0]), prompt=prompt,
@@ -45,8 +46,12 @@ def batch():
     return cases, rng.normal(size=(3, 8))
 
 
-def plain_grpo(host, on_policy, cap=0):
-    (cases, advantages), network, losses = batch(), plain.paligemma(host), []
+def trunk_of(host):
+    return {name: value for name, value in host.items() if name.startswith("trunk.")}
+
+
+def plain_grpo(model, host, on_policy, cap=0):
+    (cases, advantages), network, losses = batch(model), plain.network(host, model), []
     for (pixels, group), group_advantages in zip(cases, advantages, strict=True):
         for g, (length, advantage) in enumerate(zip(group.completions.lengths, group_advantages, strict=True)):
             new = plain.logprobs(
@@ -57,23 +62,24 @@ def plain_grpo(host, on_policy, cap=0):
             weight = (new.detach() - sampler).exp().clamp(max=cap) if cap else 1
             losses.append(plain.grpo_loss(new, new.detach() if on_policy else sampler, reference, advantage, weight))
     (total := torch.stack(losses).mean()).backward()
-    return total.item(), plain.gradients(network, TRUNK)
+    return total.item(), plain.gradients(network, trunk_of(host), model)
 
 
-def our_grpo(trained, frozen, microbatches, chunk_tokens, on_policy, **settings):
+def our_grpo(model, trained, frozen, microbatches, chunk_tokens, on_policy, **settings):
     config = GrpoConfig(**settings)
-    accumulate = functools.partial(gradients.accumulate, MODEL.trunk, config.loss, TEMPERATURE, config.learner.remat)
+    accumulate = functools.partial(gradients.accumulate, model.trunk, config.loss, TEMPERATURE, config.learner.remat)
     accumulate = Mesh.create("learner", config.learner).jit(accumulate)
     pack = functools.partial(tree.pack, MARKER, chunk_tokens=chunk_tokens)
-    (cases, advantages), total, value = batch(), jax.tree.map(np.zeros_like, trained), 0
+    (cases, advantages), total, value = batch(model), jax.tree.map(np.zeros_like, trained), 0
     for members in microbatches:  # -1 only fills the shape
-        group_weights = (np.array(members) >= 0) / len(cases)
-        each = gradients.assemble([cases[i][1] for i in members], advantages[members], group_weights, pack)
+        groups, group_weights = [cases[i][1] for i in members], (np.array(members) >= 0) / len(cases)
+        each = gradients.assemble(groups, advantages[members], group_weights, pack, model.vision)
         total, statistics = accumulate(total, trained, frozen, each, on_policy)
         value += statistics["loss"]
     return value, total
 
 
+@pytest.mark.parametrize("family", plain.FAMILIES)
 @pytest.mark.parametrize(
     ("microbatches", "chunk_tokens", "on_policy", "settings"),
     [
@@ -83,18 +89,20 @@ def our_grpo(trained, frozen, microbatches, chunk_tokens, on_policy, **settings)
         ([[0, 1], [2, -1]], 12, True, {"learner": {"remat": True}, "loss": {"mismatch_cap": 1.1}}),
     ],
 )
-def test_loss_and_gradients_equal_the_plain_method(microbatches, chunk_tokens, on_policy, settings):
-    value, found = our_grpo(TRUNK, {}, microbatches, chunk_tokens, on_policy, **settings)
-    expected_value, expected = plain_grpo(HOST, on_policy, settings.get("loss", {}).get("mismatch_cap"))
+def test_loss_and_gradients_equal_the_plain_method(family, microbatches, chunk_tokens, on_policy, settings):
+    model = plain.FAMILIES[family]
+    host = plain.random_weights(0, model)
+    value, found = our_grpo(model, trunk_of(host), {}, microbatches, chunk_tokens, on_policy, **settings)
+    expected_value, expected = plain_grpo(model, host, on_policy, settings.get("loss", {}).get("mismatch_cap"))
     assert value == pytest.approx(expected_value, rel=1e-4)
     plain.assert_close(found, expected)
 
 
 def test_adapter_gradients_follow_from_the_merged_models():
-    specs = weights.trained_by_grpo(MODEL, 2)
+    host, specs = plain.random_weights(0), weights.trained_by_grpo(MODEL, 2)
     adapters = weights.initialise({name: tensor._replace(std=0.1) for name, tensor in specs.items()}, 0)
-    _, found = our_grpo(adapters, TRUNK, [[0, 1, 2]], 384, True)
-    _, merged = plain_grpo(weights.merge_adapters(HOST | adapters), True)
+    _, found = our_grpo(MODEL, adapters, trunk_of(host), [[0, 1, 2]], 384, True)
+    _, merged = plain_grpo(MODEL, weights.merge_adapters(host | adapters), True)
     expected = {}
     for name in {name.rpartition(".")[0] for name in adapters}:
         expected[f"{name}.lora_a"] = merged[f"{name}.kernel"] @ adapters[f"{name}.lora_b"].T

@@ -13,10 +13,9 @@ from plain import MODEL
 
 from egolap.config.hardware import RoleConfig
 from egolap.config.jobs import PretrainConfig
-from egolap.config.model import ModelConfig
+from egolap.config.model import EOS, ModelConfig
 from egolap.config.supervised import UNAUGMENTED
 from egolap.data.observation import ObservationBatch
-from egolap.language.tokens import EOS
 from egolap.model import decoding, expert, head, tree, weights
 from egolap.model.layers import scope
 from egolap.pretrain import loss
@@ -54,7 +53,7 @@ def unpadded(b):
 
 @pytest.fixture(scope="module")
 def network():
-    return plain.paligemma(HOST)
+    return plain.network(HOST)
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from egolap.config.grpo import RewardConfig
-from egolap.config.model import Conventions
+from egolap.config.model import BOS, EOS, Conventions
 from egolap.errors import JobError, UserError
 from egolap.language import tokens
 from egolap.rewards import equations
@@ -108,10 +108,10 @@ def test_service_scores_only_finished_text_after_the_marker():
     tokenizer = tokens.fit_tokenizer(["so"], Conventions(), 700)
     encode = tokens.Tokenizer(tokenizer, Conventions()).encode
     rows = [
-        [*encode(" move up 9 cm, so Action: move up 2 cm, open gripper"), tokens.EOS],
-        [*encode(" open gripper"), tokens.EOS],
+        [*encode(" move up 9 cm, so Action: move up 2 cm, open gripper"), EOS],
+        [*encode(" open gripper"), EOS],
         encode(" so Action: open gripper"),
-        [*encode(" so Action: open gripper"), tokens.BOS, tokens.EOS],
+        [*encode(" so Action: open gripper"), BOS, EOS],
     ]
     samples = Completions(
         tokens=np.array([row + [77] * (20 - len(row)) for row in rows]),  # what follows the end must not matter

@@ -46,7 +46,7 @@ def replay(sft, run, staleness, minibatches, passes, cap):
     """The trunk's weights after the run's steps."""
     start = weights_of(sft)
     names = [name for name in start if name.startswith("trunk.")]
-    network = plain.paligemma(start, manifest.find(sft).metadata.model)
+    network = plain.network(start, manifest.find(sft).metadata.model)
     trained = [network.get_parameter(plain.their_name(name)) for name in names]
     adamw, history = torch.optim.AdamW(trained, **ADAM), []
     for step, completions in completions_by_step(sft, run).items():

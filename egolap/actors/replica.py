@@ -29,6 +29,7 @@ class Replica(ActorWeights):
     def __init__(self, settings: SamplerSettings) -> None:
         checkpoint = manifest.Checkpoint.open(settings.start)
         super().__init__(checkpoint, Mesh.create("sampler", settings.hardware), settings.precision)
+        self.mesh.check_fits("sampler", settings.hardware, settings.planned_gib)
         self.settings = settings
         self.metadata = checkpoint.metadata
         self.processor = self.metadata.model_copy(update={"embodiments": settings.robots}).processor()

@@ -28,6 +28,7 @@ class SamplerSettings:
     scoring: UpdateConfig = UpdateConfig()  # the reference is scored in the learner's sizes
     lora_rank: int = 0
     feature_cache_gib: float = 0
+    planned_gib: float = 0  # for each device
 
     @property
     def request_size(self) -> int:

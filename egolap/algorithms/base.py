@@ -96,6 +96,10 @@ class Algorithm[Config: RlConfig](abc.ABC):
     def experience(self, step: int, version: int, results: Sequence[Any]) -> Experience:
         """Score a step's rollouts. `results` answer its requests, and come from the weights after step `version`."""
 
+    def learner_gib(self) -> float:
+        """The memory that each of the learner's devices will need, or 0 if that is not known."""
+        return 0
+
     def validate(self, ask_actors: AskActors) -> Measures:
         """Measure the latest weights on each validation observation. The best checkpoint is chosen by these."""
         return {}

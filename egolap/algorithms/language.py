@@ -6,6 +6,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from egolap import plan
 from egolap.actors.requests import RolloutRequest, SamplerSettings
 from egolap.actors.sampler import Sampler
 from egolap.actors.vllm.sampler import VllmSampler, share_gpu
@@ -42,7 +43,10 @@ class LanguageAlgorithm(Algorithm[GrpoConfig]):
         self._loader = Loader(run.dataset.train, order.seed, order.offset)
         self._samples: dict[int, list[Sample]] = {}  # of the steps that are under way
         self._processor = run.metadata.processor(run.dataset, trained_on=True)
-        self.prompt_length = self._processor.token_counts(run.dataset.train).padded_prompt
+        counts = self._processor.token_counts(run.dataset.train)
+        self.prompt_length = counts.padded_prompt
+        shape = plan.SampleSize(run.dataset.cameras, self.prompt_length, counts.action)
+        self._plan = plan.plan_grpo(self.config, run.metadata.model, shape)
         self.sampler_settings = SamplerSettings(
             start=str(run.folder.start),
             robots=self._processor.robots,
@@ -54,6 +58,7 @@ class LanguageAlgorithm(Algorithm[GrpoConfig]):
             scoring=self.config.update,
             lora_rank=self.config.lora.rank,
             feature_cache_gib=self.config.feature_cache_gib,
+            planned_gib=self._plan["sampler_gib_per_device"],
         )
         if self.config.sampling.backend == "vllm" and not run.backend.remote:
             share_gpu()  # before the learner starts JAX in this process
@@ -93,6 +98,9 @@ class LanguageAlgorithm(Algorithm[GrpoConfig]):
 
     def actor(self) -> Role:
         return Role(VllmSampler if self.config.sampling.backend == "vllm" else Sampler, (self.sampler_settings,))
+
+    def learner_gib(self) -> float:
+        return self._plan.get("shared_gib_per_device", self._plan["learner_gib_per_device"])
 
     def requests(self, step: int) -> list[RolloutRequest]:
         count = self.config.observations

@@ -96,12 +96,13 @@ def plan(
     from egolap.config.jobs import GrpoConfig, PretrainConfig
 
     shape = plan.SampleSize(cameras, prompt_tokens, text_tokens)
+    pretraining = job_settings(PretrainConfig, config, overrides if job == "pretrain" else None, None)
+    model = manifest.find(init).metadata.model if init else pretraining.model
+    if job == "pretrain" or not init:
+        model = pretraining.adapt.applied_to(model)
     if job == "pretrain":
-        settings = job_settings(PretrainConfig, config, overrides, None)
-        model = manifest.find(init).metadata.model if init else settings.model
-        show(plan.plan_pretraining(settings, model, shape), as_json)
+        show(plan.plan_pretraining(pretraining, model, shape), as_json)
     else:
-        model = manifest.find(init).metadata.model if init else job_settings(PretrainConfig, config, None, None).model
         show(plan.plan_grpo(job_settings(GrpoConfig, config, overrides, None), model, shape, sampler_speed), as_json)
 
 

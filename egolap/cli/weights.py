@@ -14,7 +14,9 @@ app = typer.Typer()
 
 @app.command("import")
 def import_weights(
-    source: Annotated[str, Argument(help="PaliGemma, or an openpi-style checkpoint: a hub name or a folder.")],
+    source: Annotated[
+        str, Argument(help="PaliGemma, SmolVLM or an openpi checkpoint: a hub name, gs:// URL or folder.")
+    ],
     out: Annotated[str, Option(help="Where the checkpoint goes.")],
     overrides: Overrides = None,
     like: Annotated[str | None, Option(help="The release whose conventions an openpi checkpoint follows.")] = None,

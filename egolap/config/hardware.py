@@ -14,6 +14,8 @@ class RoleConfig(Settings):
     """`auto` takes an accelerator if there is one. A named device must be present."""
     devices: PositiveInt = 1
     """Devices for each process."""
+    memory_gib: NonNegativeFloat = 0
+    """What one device holds. A job whose plan needs more is refused. 0 asks the device."""
     attention: Literal["plain", "fused"] = "plain"
     """`fused` is cuDNN's kernel on a GPU in bfloat16. `bench-paper` checks it."""
     cpus: NonNegativeFloat = 0

@@ -47,7 +47,7 @@ class JobConfig(Command):
     # Keys, or tables, that a resumed run may change: they alter when and where work is done, never what is computed.
     RESULT_NEUTRAL: ClassVar[tuple[str, ...]] = (
         *("steps", "data", "checkpoint", "validation", "keep_best", "sim", "cluster", "wandb"),
-        *("learner.cpus", "learner.resources", "learner.python"),
+        *("learner.cpus", "learner.memory_gib", "learner.resources", "learner.python"),
     )
     # These change the order of sums, and so the last bits. A job must be able to move, so they get a notice.
     HARDWARE: ClassVar[tuple[str, ...]] = ("learner", "sampler", "feature_cache_gib")
@@ -141,7 +141,11 @@ class RlConfig(JobConfig):
 
     RESULT_NEUTRAL = (
         *JobConfig.RESULT_NEUTRAL,
-        *("fleet.actors", "fleet.deadline_seconds", "sampler.cpus", "sampler.resources", "sampler.python"),
+        *(
+            "fleet.actors",
+            "fleet.deadline_seconds",
+        ),
+        *("sampler.cpus", "sampler.memory_gib", "sampler.resources", "sampler.python"),
     )
 
     steps: PositiveInt = 1000

@@ -18,6 +18,7 @@ from egolap.conversion.vocabulary import read_tokenizer
 from egolap.errors import UserError
 
 PALIGEMMA = "google/paligemma-3b-pt-224"
+OPENPI_TOKENIZER = "gs://big_vision/paligemma_tokenizer.model"  # unlike the hub's, it is not gated
 WANTED = ["*.json", "*.safetensors", "tokenizer.model", "params/*", "assets/*"]
 IMPORTER_VERSION = 3  # part of the cache's key, so that the cache holds nothing that an older one made
 log = logging.getLogger(__name__)
@@ -47,7 +48,8 @@ def import_checkpoint(
                 f"{source} holds neither config.json (transformers) nor params/ (openpi); give such a folder"
             )
         if not tokenizer:
-            tokenizer = folder if any(folder.glob("tokenizer.*")) else PALIGEMMA
+            usual = PALIGEMMA if files.is_local(source) else OPENPI_TOKENIZER
+            tokenizer = folder if any(folder.glob("tokenizer.*")) else usual
         text_tokenizer = read_tokenizer(tokenizer)
         found = reader.metadata(text_tokenizer)
         metadata = manifest.ModelMetadata.parse(loading.override(found.model_dump(), overrides), "overrides")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,15 +16,17 @@ from egolap import files
 from egolap.checkpoints import store
 from egolap.checkpoints.manifest import TOKENIZER, ModelMetadata
 from egolap.config.model import Conventions, ModelConfig
-from egolap.conversion import inventory, openpi_layout
+from egolap.conversion import hf, inventory, openpi_layout
 from egolap.conversion.paligemma import PALIGEMMA
 from egolap.data.embodiments import Embodiment
 from egolap.data.episode import CAMERAS
 from egolap.data.statistics import Range, Statistics
 from egolap.errors import UserError
+from egolap.language import prompt
 from egolap.model import weights
 
 METADATA = "egolap.json"  # only in a folder that egolap exported
+CONFIG = "openpi_config.py"  # likewise
 STATISTICS = "norm_stats.json"
 CONSTANT_SPAN = 2.0  # the range that an export gives a state's constant dimension
 
@@ -123,6 +126,8 @@ def write(folder: Path, metadata: ModelMetadata, stored: store.Stored) -> set[st
     """
     if not metadata.has_expert:
         raise UserError("this checkpoint has no action expert that was trained; run `egolap pretrain` from it first")
+    if hf.family_of(metadata.model, tokenizers.Tokenizer.from_str(metadata.tokenizer)) is not PALIGEMMA:
+        raise UserError("openpi has only PaliGemma's trunk; use `egolap serve`, or --format transformers")
     arrays = {}
     for name, leaf in openpi_layout.leaves(metadata.model).items():
         first = stored.arrays[leaf.names[0]]
@@ -141,6 +146,8 @@ def write(folder: Path, metadata: ModelMetadata, stored: store.Stored) -> set[st
         (assets / STATISTICS).write_text(json.dumps({"norm_stats": ranges}, indent=1))
     (folder / METADATA).write_text(metadata.model_dump_json(exclude={"tokenizer"}, indent=1), encoding="utf-8")
     (folder / TOKENIZER).write_text(metadata.tokenizer, encoding="utf-8")
+    shutil.copyfile(Path(__file__).with_name(CONFIG), folder / CONFIG)
+    shutil.copyfile(prompt.__file__, folder / "prompt.py")
     return set(weights.parameter_specs(metadata.model))
 
 

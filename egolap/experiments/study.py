@@ -186,7 +186,7 @@ def _supervised_flops(
 ) -> float:
     """Count one supervised batch's FLOPs. A part that trains costs three forward passes, and a frozen part one."""
     vision, trunk = plan.vision_flops(model, size), plan.trunk_flops(model, size)
-    expert = plan.pretrain_flops(model, size) / 3 - vision - trunk
+    expert = plan.expert_flops(model, size)
     flow_samples = config.flow_samples if config.flow_weight else 0
     sample = (3 if trains_vision else 1) * vision + (3 if trains_trunk else 1) * trunk + 3 * flow_samples * expert
     return config.batch_size * sample

@@ -1,4 +1,4 @@
-"""The prompt: instruction, action frame and the state in 256 bins."""
+"""The prompt: instruction, action frame and the state in 256 bins. An export for openpi runs a copy of this file."""
 
 from typing import Literal
 

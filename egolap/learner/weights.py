@@ -100,7 +100,7 @@ class LearnerWeights:
             tensors = {name: tensor.copy() for name, tensor in tensors.items()}
         self.versions = [*self.versions, sync.Version(step, tensors)][-1 - self._staleness :]
 
-    def for_checkpoint(self) -> tuple[Weights, dict[str, Any]]:
+    def for_checkpoint(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The whole model with its adapters merged, and all else that an exact resume needs."""
         masters = self.state.weights
         merged = self._frozen.merged_with(masters)

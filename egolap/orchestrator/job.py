@@ -53,6 +53,10 @@ class Job(abc.ABC):
         """One host of the learner. It needs the methods `save(step)` and `wait()`."""
 
     @abc.abstractmethod
+    def learner_gib(self) -> float:
+        """The memory that each of the learner's devices will need, or 0 if that is not known."""
+
+    @abc.abstractmethod
     def step(self, step: int) -> Row:
         """Train for one step, and return its metrics."""
 
@@ -122,6 +126,7 @@ class Job(abc.ABC):
             precision=config.precision,
             hardware=config.learner,
             checkpoints=config.checkpoint,
+            planned_gib=self.learner_gib(),
             start_seconds=config.cluster.start_seconds,
         )
 

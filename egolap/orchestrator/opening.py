@@ -13,7 +13,7 @@ from egolap.config.jobs import JobConfig
 from egolap.data.dataset import Dataset
 from egolap.data.mixture import Mixture
 from egolap.envs.simulate import simulate
-from egolap.errors import UserError
+from egolap.errors import TooLargeError, UserError
 from egolap.runs import lock, settings, tracking
 from egolap.runs.folder import RunFolder, step_of
 from egolap.runs.info import DataOrder, Fork, RunInfo
@@ -109,7 +109,9 @@ def open_run[Config: JobConfig](
     run.path.mkdir(parents=True, exist_ok=True)
     with lock.hold(run.path) as check_lock:
         if plan and not run.exists():  # another job may have begun it since
-            yield _begin(plan, needs, run, metadata, config, check_lock)
+            opened = _begin(plan, needs, run, metadata, config, check_lock)
+            with run.undone_by(TooLargeError):  # the cure is in settings that a run cannot change
+                yield opened
         else:
             yield _reopen(config, needs, run, init, check_lock)
 

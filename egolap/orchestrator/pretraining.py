@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from egolap import files
+from egolap import files, plan
 from egolap.checkpoints.manifest import Checkpoint, ModelMetadata
 from egolap.cluster import ray_backend
 from egolap.cluster.workers import Backend, Role
@@ -80,6 +80,12 @@ class PretrainJob(Job):
 
     def learner_role(self, setup: LearnerSetup) -> Role:
         return Role(Pretrainer, (setup, self.config))
+
+    def learner_gib(self) -> float:
+        data, metadata = self.run.dataset, self.run.metadata
+        counts = metadata.processor(data, trained_on=True).token_counts(data.train)
+        shape = plan.SampleSize(data.cameras, counts.padded_prompt, counts.action)
+        return plan.plan_pretraining(self.config, metadata.model, shape)["learner_gib_per_device"]
 
     def step(self, step: int) -> Row:
         return self.learner.call("update", step)

@@ -125,6 +125,9 @@ class RlJob(Job):
         objective, settings = self._algorithm.objective()
         return Role(Learner, (setup, self.config.fleet, wire.qualified_name(objective), settings))
 
+    def learner_gib(self) -> float:
+        return self._algorithm.learner_gib()
+
     def begin(self, step: int) -> None:
         staleness = self.config.fleet.staleness
         self._fleet.clear()

@@ -97,6 +97,19 @@ class RunFolder:
                 folder.rmtree(missing_ok=True)
         files.write_atomic(self.path / STARTING, b"")
 
+    @contextlib.contextmanager
+    def undone_by(self, refusal: type[Exception]) -> Iterator[None]:
+        """Empties a run that has just begun, if it is refused before its first step."""
+        steps = len(self.rows())
+        try:
+            yield
+        except refusal:
+            if len(self.rows()) == steps:
+                for entry in self.path.iterdir():
+                    if entry.name != lock.LOCK:
+                        entry.rmtree() if entry.is_dir() else entry.unlink()
+            raise
+
     def resume_point(self) -> manifest.Checkpoint | None:
         """Returns the newest valid checkpoint, and rewinds the log to it. None if the run has never saved one."""
         checkpoint = manifest.newest_valid(self.path)

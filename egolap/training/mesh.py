@@ -6,12 +6,13 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+import psutil
 from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import NamedSharding
 
 from egolap import process, wire
 from egolap.config.hardware import RoleConfig
-from egolap.errors import UserError
+from egolap.errors import TooLargeError, UserError
 from egolap.model import fused
 from egolap.training.setup import LearnerSetup
 
@@ -78,7 +79,21 @@ class Mesh:
                 initialization_timeout=int(setup.start_seconds),
                 coordinator_bind_address=setup.coordinator,
             )
-        return cls.create("learner", hardware, hardware.fsdp, hardware.hosts)
+        mesh = cls.create("learner", hardware, hardware.fsdp, hardware.hosts)
+        mesh.check_fits("learner", hardware, setup.planned_gib)
+        return mesh
+
+    def check_fits(self, name: str, role: RoleConfig, planned_gib: float) -> None:
+        """Refuse a role whose plan needs more memory than JAX may use on one of its devices."""
+        device = self.devices.local_devices[0]
+        host_share = psutil.virtual_memory().total / role.devices  # a CPU device states no limit
+        available = role.memory_gib or (device.memory_stats() or {}).get("bytes_limit", host_share) / 2**30
+        if planned_gib > available:
+            raise TooLargeError(
+                f"the {name} needs about {planned_gib:.3g} GiB on each device, and {device.device_kind} offers "
+                f"{available:.3g}; start from the gpu-24gb preset, try settings with `egolap plan`, "
+                f"or overrule this with {name}.memory_gib"
+            )
 
     @property
     def size(self) -> int:

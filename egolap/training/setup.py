@@ -18,6 +18,7 @@ class LearnerSetup:
     precision: str
     hardware: LearnerConfig
     checkpoints: CheckpointConfig
+    planned_gib: float = 0  # for each device
     rank: int = 0  # among the learner's hosts
     coordinator: str = ""  # the address at which they meet
     start_seconds: float = 600
