@@ -22,6 +22,8 @@ INTRODUCTION = """\
 | `smoke` | Checking an install. It simulates its own data. |
 | `demo` | The simulated tabletop, in minutes on two cores. |
 | `cr5` | One arm with a wrist camera, trained from scratch on a CPU. |
+| `smolvlm` | The same robot from [SmolVLM's released weights](weights.md#on-a-small-machine), cut down for a CPU. |
+| `gpu-24gb`, `gpu-80gb` | PaliGemma, LAP or π0.5 on [one GPU](scaling.md#one-gpu). |
 | `tabletop` | The [simulated suite](simulation.md), trained from scratch on a CPU. |
 | `pick`, `pirl` | [RL from task success](task-rl.md) on three of its tasks, by the default method and by πRL's. |
 | `metaworld` | [Meta-World MT50](benchmarks.md), from scratch on a CPU. |

@@ -9,7 +9,7 @@ from typing import Any
 
 from egolap.errors import JobError, UserError
 
-UPDATES = ("bench-small", "bench-paper", "group-8", "group-256", "one-camera", "reasoning", "ragged")
+UPDATES = ("bench-small", "bench-paper", "bench-smolvlm", "group-8", "group-256", "one-camera", "reasoning", "ragged")
 OTHERS = {
     "trained": "trained:measure",
     "pretrain": "pretraining:measure",
@@ -25,7 +25,7 @@ OTHERS = {
     "rl": "task_rl:measure",
     "report": "report:measure",
 }
-NOT_IN_ALL = ("bench-paper", "trained", "prepare")  # they need a GPU, or your recordings
+NOT_IN_ALL = ("bench-paper", "bench-smolvlm", "trained", "prepare")  # they need a GPU, a download, or your recordings
 
 
 def run(name: str, repeats: int, overrides: Sequence[str]) -> dict[str, Any]:

@@ -26,14 +26,15 @@ class UnsavedJob(RlJob):
 
 
 def measure(name: str, updates: int, overrides: Iterable[str] = ()) -> dict[str, Any]:
-    """Times the GRPO updates of the workload `name`, on random weights and data."""
+    """Times the GRPO updates of the workload `name`, on random data."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")  # both roles share the device
     workload = workloads.WORKLOADS[name]
     config = workloads.configure(workload, 1 + updates, overrides)
     reserve_cpu_devices(max(config.learner.devices, config.sampler.devices))  # before anything here starts JAX
     with timing.scratch() as scratch:
         data = workloads.make_set(workload, config.steps * config.observations, scratch / "set")
-        workloads.make_checkpoint(workload, data, scratch / "start")
+        make_checkpoint = workloads.make_released_checkpoint if workload.base else workloads.make_checkpoint
+        make_checkpoint(workload, data, scratch / "start")
         more = parity.measure(config, data, scratch / "start") if config.precision == "bfloat16" else {}
         if name == "bench-paper":
             from egolap.bench import policy  # Flax would count towards every update's memory

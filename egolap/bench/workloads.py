@@ -34,6 +34,7 @@ class Workload:
     """A model size, and the GRPO settings with which it is timed."""
 
     model: ModelConfig
+    base: str = ""  # a released model, whose encoder, trunk and tokenizer replace random ones
     observations: int = 4
     precision: str = "float32"
     cameras: int = 3
@@ -51,6 +52,7 @@ WORKLOADS = {
     "bench-paper": Workload(
         model=ModelConfig(), observations=32, precision="bfloat16", sampling={"batch": 8}, update={"chunk_tokens": 1536}
     ),
+    "bench-smolvlm": Workload(model=SMALL, base="HuggingFaceTB/SmolVLM-256M-Instruct", observations=1, cameras=1),
     "group-8": Workload(model=SMALL, observations=16, sampling={"group_size": 8}),
     "group-256": Workload(model=SMALL, observations=1, sampling={"group_size": 256}),
     "one-camera": Workload(model=SMALL, cameras=1),
@@ -85,10 +87,11 @@ def arbitrary_cost(group: ParsedGroup) -> Float[np.ndarray, " G"]:
 
 
 def make_set(workload: Workload, samples: int, folder: Path) -> Mixture:
-    """Writes a dataset of one random episode, whose prompts have `PROMPT_TOKENS` tokens."""
+    """Writes a dataset of one random episode, whose prompts have `PROMPT_TOKENS` tokens, unless there is a base."""
     rng = np.random.default_rng(0)
     count = max(2, samples)
     template = len(prompt.write_prompt("", "base", np.zeros(20)).split())  # the lone comma stands for BOS
+    words = 1 if workload.base else PROMPT_TOKENS - template
     size = workload.model.vision.image_size
     episode = Episode(
         index=1,
@@ -97,7 +100,7 @@ def make_set(workload: Workload, samples: int, folder: Path) -> Mixture:
         rotations=np.tile(np.eye(3), (count, 2, 1, 1)),
         grippers=rng.random((count, 2)),
         images={name: rng.integers(0, 256, (count, size, size, 3), np.uint8) for name in CAMERAS[: workload.cameras]},
-        instructions=[" ".join(map(str, rng.integers(0, 999, PROMPT_TOKENS - template))) for _ in range(count)],
+        instructions=[" ".join(map(str, rng.integers(0, 999, words))) for _ in range(count)],
         rationales=[" ".join(["7"] * RATIONALE_TOKENS)] * count,
     )
     return Mixture(write_set("random", [1], lambda _: episode, Layout(frame="base"), folder).folder)
@@ -120,6 +123,20 @@ def make_checkpoint(
     with files.new_folder(folder) as new:
         store.write_streamed(files.path(new), _random_weights(workload), metadata)
     return metadata
+
+
+def make_released_checkpoint(workload: Workload, data: Mixture, folder: Path) -> None:
+    """Writes a checkpoint of the workload's base, with the robots of `data` and a random expert."""
+    from egolap.checkpoints import manifest, store
+    from egolap.conversion.convert import imported
+    from egolap.pretrain.adaptation import AdaptedWeights
+
+    base = manifest.Checkpoint.open(imported(workload.base))
+    model = base.metadata.model.model_copy(update={"expert": workload.model.expert})
+    metadata = base.metadata.model_copy(update={"model": model, "embodiments": contract.adapt({}, data)})
+    tensors = AdaptedWeights(base.folder, metadata, 0).read(weights.parameter_specs(model), "bfloat16")
+    with files.new_folder(folder) as new:
+        store.write_streamed(files.path(new), tensors.items(), metadata)
 
 
 def _random_weights(workload: Workload) -> Iterator[tuple[str, np.ndarray]]:

@@ -166,6 +166,8 @@ class AdaptConfig(Settings):
 
     layers: NonNegativeInt = 0
     """Keep only so many of the trunk's first layers."""
+    vision_layers: NonNegativeInt = 0
+    """And of the vision encoder's. Early layers say more about where things are, and later ones about what they are."""
     image_size: NonNegativeInt = 0
     """Give the encoder a smaller image, with a subset of its learnt positions."""
     vocabulary: NonNegativeInt = 0
@@ -176,8 +178,12 @@ class AdaptConfig(Settings):
     def applied_to(self, model: ModelConfig) -> ModelConfig:
         """Returns the dimensions of `model` once it is adapted. Nothing grows."""
         fields = model.model_dump()
-        for part, key in [("trunk", "layers"), ("vision", "image_size"), ("trunk", "vocabulary")]:
-            fields[part][key] = min(fields[part][key], getattr(self, key) or fields[part][key])
+        limits = {
+            "trunk": {"layers": self.layers, "vocabulary": self.vocabulary},
+            "vision": {"layers": self.vision_layers, "image_size": self.image_size},
+        }
+        for part, sizes in limits.items():
+            fields[part] |= {key: min(size, fields[part][key]) for key, size in sizes.items() if size}
         fields["vision"]["state_token"] |= self.state_token
         return ModelConfig.parse(fields, "adapt")
 

@@ -86,14 +86,22 @@ class Processor:
         self, observation: Observation, frame: Frame | None = None, state_noise: Float[np.ndarray, " state"] | float = 0
     ) -> list[int]:
         """The prompt's token ids. It asks for an action in `frame`, by default the robot's own."""
-        return self.tokenizer.prompt(self._prompt_text(observation, frame, state_noise))
+        return self.tokenizer.prompt(self.prompt_text(observation, frame, state_noise))
+
+    def prompt_text(
+        self, observation: Observation, frame: Frame | None = None, state_noise: Float[np.ndarray, " state"] | float = 0
+    ) -> str:
+        """The prompt, without the chat template."""
+        state = np.zeros(0) if self.model.vision.state_token else self._state(observation) + state_noise
+        wording = self.tokenizer.conventions.prompt
+        return write_prompt(observation.instruction, frame or self.robot(observation).frame, state, wording)
 
     def observation(self, sample: Sample) -> Observation:
         """A sample's observation. `prepare` refuses an over-long instruction, but one that is stored already is cut."""
         observation = sample.observation
         if len(observation.instruction.encode()) < MAX_PROMPT_TOKENS // 2:  # a token holds at least a byte
             return observation
-        while len(self.tokenizer.encode(self._prompt_text(observation))) >= MAX_PROMPT_TOKENS - SPARE_PROMPT_TOKENS:
+        while len(self.tokenizer.encode(self.prompt_text(observation))) >= MAX_PROMPT_TOKENS - SPARE_PROMPT_TOKENS:
             _report_cut(sample.dataset, sample.episode)
             kept = int(KEPT_OF_LONG_INSTRUCTION * len(observation.instruction))
             observation = dataclasses.replace(observation, instruction=observation.instruction[:kept])
@@ -134,13 +142,6 @@ class Processor:
         if vision.fovea and camera == "base":
             return fovea.foveate(vision.fovea, picture, observation.state[:3], vision.image_size)
         return images.letterbox(picture, vision.image_size)
-
-    def _prompt_text(
-        self, observation: Observation, frame: Frame | None = None, state_noise: Float[np.ndarray, " state"] | float = 0
-    ) -> str:
-        state = np.zeros(0) if self.model.vision.state_token else self._state(observation) + state_noise
-        wording = self.tokenizer.conventions.prompt
-        return write_prompt(observation.instruction, frame or self.robot(observation).frame, state, wording)
 
     def _instruction(self, observation: Observation) -> list[int]:
         return self.tokenizer.encode(f" {clean(observation.instruction).rstrip('.')}")
