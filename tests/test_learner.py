@@ -139,12 +139,14 @@ def test_optimizer_equals_torch_and_refuses_a_non_finite_gradient():
 
 def test_muon_evens_the_singular_values_of_a_kernels_step_and_leaves_the_rest_to_adam():
     gradient = np.random.default_rng(0).normal(0.5, 1, (8, 32)).astype(np.float32)
-    zeros = dict.fromkeys(["a.kernel", "embedding"], 0 * gradient)
-    config = OptimizerConfig(learning_rate=1, warmup_steps=0, epsilon=1e-15, muon=True)
+    zeros = dict.fromkeys(["a.kernel", "a.lora_a", "a.lora_b", "embedding"], 0 * gradient)
+    config = OptimizerConfig(learning_rate=1, warmup_steps=0, epsilon=1e-15, muon=True, lora_ratio=3)
     state = adamw_state(config, zeros)
     state.apply(dict.fromkeys(zeros, gradient), 1)
     moved = state.weights
     np.testing.assert_allclose(moved["embedding"], -np.sign(gradient), atol=1e-3)
+    np.testing.assert_allclose(moved["a.lora_a"], moved["a.kernel"], atol=1e-5)
+    np.testing.assert_allclose(moved["a.lora_b"], 3 * moved["a.kernel"], atol=1e-5)
     left, _, right = np.linalg.svd(-np.sign(gradient), full_matrices=False)
     values = left.T @ moved["a.kernel"] @ right.T / (0.2 * 32**0.5)
     np.testing.assert_allclose(values, np.diag(np.diag(values)), atol=1e-3)

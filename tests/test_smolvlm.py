@@ -46,7 +46,7 @@ checkpoint.every = 2
 insulation = false
 lora.rank = 2
 freeze_vision = true
-adapt = { layers = 1, image_size = 6, vocabulary = 500, state_token = true }
+adapt = { layers = 1, vision_layers = 1, image_size = 6, vocabulary = 500, state_token = true }
 model.expert = { width = 8, mlp_width = 8 }
 optimizer = { learning_rate = 0.03, warmup_steps = 0 }
 augmentation = { crop = 1, rotation_deg = 0, colour = 0, wrist_dropout = 0.5 }

@@ -19,6 +19,8 @@ class OptimizerConfig(Settings):
     clip_norm: PositiveFloat = 1.0
     muon: bool = False
     """Orthogonalise each matrix's step, as Muon does. A model that starts from scratch learns to see much sooner."""
+    lora_ratio: PositiveFloat = 1.0
+    """The second matrix of each LoRA pair learns so many times faster, as in LoRA+ (Hayou et al., 2024)."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:

@@ -9,15 +9,17 @@ from egolap.config.optimizer import OptimizerConfig
 from egolap.model.layers import Weights
 
 FINAL_RATE = 0.05  # of the peak
+MATRICES = (".kernel", ".lora_a", ".lora_b")
 ADAM_RMS = 0.2  # the usual size of an element of Adam's step
 
 
 def adamw(config: OptimizerConfig) -> optax.GradientTransformation:
-    """Clipping, Adam, optionally Muon, and decoupled weight decay. The learning rate is applied apart."""
+    """Clipping, Adam, optionally Muon and LoRA+, and decoupled weight decay. The learning rate is applied apart."""
     return optax.named_chain(
         ("clip", optax.clip_by_global_norm(config.clip_norm)),
         ("adam", optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)),
-        ("muon", optax.stateless(_orthogonalise_kernels) if config.muon else optax.identity()),
+        ("muon", optax.stateless(_orthogonalise) if config.muon else optax.identity()),
+        ("lora", optax.masked(optax.scale(config.lora_ratio), _second_of_lora_pairs)),
         ("decay", optax.add_decayed_weights(config.weight_decay)),
     )
 
@@ -35,9 +37,13 @@ def learning_rate(config: OptimizerConfig) -> optax.Schedule:
     return schedule
 
 
-def _orthogonalise_kernels(updates: Weights, _: Weights | None) -> Weights:
-    """Muon (Jordan et al., 2024): make each kernel's singular values about equal, at the size of Adam's steps."""
-    kernels = {name: update for name, update in updates.items() if name.endswith(".kernel")}
+def _second_of_lora_pairs(weights: Weights) -> dict[str, bool]:
+    return {name: name.endswith(".lora_b") for name in weights}
+
+
+def _orthogonalise(updates: Weights, _: Weights | None) -> Weights:
+    """Muon (Jordan et al., 2024): make each matrix's singular values about equal, at the size of Adam's steps."""
+    kernels = {name: update for name, update in updates.items() if name.endswith(MATRICES)}
     axes = dict.fromkeys(kernels, optax.contrib.MuonDimensionNumbers())
     muon = optax.contrib.scale_by_muon(beta=0, nesterov=False, weight_dimension_numbers=axes)
     orthogonal, _ = muon.update(kernels, muon.init(kernels))
