@@ -166,6 +166,7 @@ def test_other_models_and_missing_shards_are_refused(released, tmp_path):
     (shard := max(source.glob("model-*.safetensors"))).unlink()
     with pytest.raises(UserError, match=f"{shard.name} is missing"):
         here("import", source, "--out", tmp_path / "in")
+    shutil.copy(released[0] / shard.name, shard)
     (source / "config.json").write_text((source / "config.json").read_text().replace('"gemma"', '"gemma2"'))
     with pytest.raises(UserError, match="model_type is 'gemma2'"):
         here("import", source, "--out", tmp_path / "in")
@@ -309,7 +310,7 @@ def test_openpi_serves_an_export_as_we_do(lap, peer, like, tmp_path):
     np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
-@pytest.mark.peers
+@pytest.mark.long
 def test_real_siglip_weights_on_a_real_frame(recordings):
     import av
 

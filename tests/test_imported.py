@@ -12,6 +12,7 @@ from commands import TESTS, here
 from egolap.checkpoints import manifest
 from egolap.config.model import Conventions
 from egolap.conversion import openpi
+from egolap.conversion.paligemma import PALIGEMMA
 from egolap.conversion.vocabulary import read_tokenizer
 from egolap.errors import UserError
 from egolap.language.grounding import LOCATIONS
@@ -50,12 +51,12 @@ def imported(folder, like, state, actions):
 
 
 def test_each_location_is_one_token_that_the_model_has(tmp_path):
-    tokenizer = read_tokenizer(write_tokenizer(tmp_path / "tokenizer.json", LOCATIONS))
+    tokenizer = PALIGEMMA.tokenizer(read_tokenizer(write_tokenizer(tmp_path / "tokenizer.json", LOCATIONS)))
     codec = Tokenizer(tokenizer.to_str(), Conventions())
     ids = codec.encode("cup<loc0000><loc1023>.")
     assert len(ids) == 6 and ids[3:5] == [259, 259 + 1023] and codec.size == 259 + 1024
     assert codec.decode([ids]) == ["cup<loc0000><loc1023>."]
-    assert read_tokenizer(write_tokenizer(tmp_path / "tokenizer.json")).get_vocab_size() == 259
+    assert PALIGEMMA.tokenizer(read_tokenizer(write_tokenizer(tmp_path / "tokenizer.json"))).get_vocab_size() == 259
 
 
 @pytest.mark.parametrize(

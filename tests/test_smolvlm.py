@@ -152,6 +152,8 @@ def test_it_comes_in_and_goes_back_with_a_processor_that_gives_our_inputs(tiny, 
     folder, network = tiny
     here("export", folder / "in", "--out", tmp_path / "out")
     assert_equal_files(tmp_path / "out", folder / "source")
+    with pytest.raises(UserError, match="openpi has only PaliGemma"):
+        here("export", folder / "in", "--format", "openpi", "--out", tmp_path / "no")
     metadata, tensors = load(folder / "in")
     tokenizer, text = metadata.processor().tokenizer, write_prompt("wipe 2 cups", "tool", np.zeros(2))
     marker, action = tokenizer.marker("action"), tokenizer.target("move up 2 cm")[0][-4:]
@@ -240,6 +242,14 @@ def test_the_cache_and_sharding_change_nothing_but_rounding(tiny, sft, tmp_path,
         one, two = ([row[key] for row in rows(tmp_path / each)] for each in (name, f"sharded-{name}"))
         assert two == pytest.approx(one, rel=1e-3) and min(one) > 0
     assert list(cache.glob("*/*"))
+
+
+@pytest.mark.long
+def test_the_expert_learns_from_task_success(tiny, sft, tmp_path, cache):
+    here("pretrain", tiny[0] / "job.toml", "--data", sft / "data", "--init", tiny[0] / "in", "--out", tmp_path / "sft")
+    here("rl", "smoke", "episodes=8", "fleet.actors=0", "--init", tmp_path / "sft", "--out", tmp_path / "rl")
+    before, after = (load(tmp_path / name)[1]["expert.out.kernel"] for name in ("sft", "rl"))
+    assert np.isfinite(after).all() and not np.array_equal(before, after)
 
 
 def test_cached_features_have_the_same_bits_in_any_company_and_stop_at_the_limit(cache):

@@ -81,7 +81,7 @@ class LanguageAlgorithm(Algorithm[GrpoConfig]):
             )
         if not metadata.has_language_actions:
             raise UserError(f"{start.folder} has not learnt language actions; run `egolap pretrain --init` on it")
-        if sampling.backend == "vllm" and metadata.model.trunk.causal_prefix:
+        if sampling.backend == "vllm" and not metadata.model.trunk.is_gemma:
             raise UserError("the vLLM back end has only PaliGemma's trunk and two-way prefix; set sampling.backend=jax")
         processor = metadata.processor(data, trained_on)
         processor.tokenizer.marker(sampling.mode)  # refuses a mode that the checkpoint lacks

@@ -13,7 +13,7 @@ from egolap import files
 from egolap.bench import timing
 from egolap.checkpoints.manifest import ModelMetadata
 from egolap.config.jobs import GrpoConfig
-from egolap.config.model import Conventions, ExpertConfig, ModelConfig, TrunkConfig, VisionConfig
+from egolap.config.model import AdaptConfig, Conventions, ExpertConfig, ModelConfig, TrunkConfig, VisionConfig
 from egolap.data import contract
 from egolap.data.episode import CAMERAS, Episode
 from egolap.data.mixture import Mixture
@@ -52,7 +52,12 @@ WORKLOADS = {
     "bench-paper": Workload(
         model=ModelConfig(), observations=32, precision="bfloat16", sampling={"batch": 8}, update={"chunk_tokens": 1536}
     ),
-    "bench-smolvlm": Workload(model=SMALL, base="HuggingFaceTB/SmolVLM-256M-Instruct", observations=1, cameras=1),
+    "bench-smolvlm": Workload(
+        model=SMALL.model_copy(update={"vision": VisionConfig(image_size=256, patch_size=16)}),
+        base="HuggingFaceTB/SmolVLM-256M-Instruct",
+        observations=1,
+        cameras=1,
+    ),
     "group-8": Workload(model=SMALL, observations=16, sampling={"group_size": 8}),
     "group-256": Workload(model=SMALL, observations=1, sampling={"group_size": 256}),
     "one-camera": Workload(model=SMALL, cameras=1),
@@ -126,13 +131,14 @@ def make_checkpoint(
 
 
 def make_released_checkpoint(workload: Workload, data: Mixture, folder: Path) -> None:
-    """Writes a checkpoint of the workload's base, with the robots of `data` and a random expert."""
+    """Writes a checkpoint of the workload's base at its image size, with the robots of `data` and a random expert."""
     from egolap.checkpoints import manifest, store
     from egolap.conversion.convert import imported
     from egolap.pretrain.adaptation import AdaptedWeights
 
     base = manifest.Checkpoint.open(imported(workload.base))
-    model = base.metadata.model.model_copy(update={"expert": workload.model.expert})
+    model = AdaptConfig(image_size=workload.model.vision.image_size).applied_to(base.metadata.model)
+    model = model.model_copy(update={"expert": workload.model.expert})
     metadata = base.metadata.model_copy(update={"model": model, "embodiments": contract.adapt({}, data)})
     tensors = AdaptedWeights(base.folder, metadata, 0).read(weights.parameter_specs(model), "bfloat16")
     with files.new_folder(folder) as new:

@@ -123,6 +123,12 @@ class TrunkConfig(Settings):
     eos: NonNegativeInt = EOS
     """The token that ends a completion."""
 
+    @property
+    def is_gemma(self) -> bool:
+        """Whether it differs from the defaults only in its sizes."""
+        sizes = {"layers", "width", "mlp_width", "heads", "kv_heads", "head_size", "vocabulary"}
+        return self.model_dump(exclude=sizes) == TrunkConfig().model_dump(exclude=sizes)
+
     @model_validator(mode="after")
     def _divides(self) -> Self:
         if self.heads % self.kv_heads or self.head_size % 2:

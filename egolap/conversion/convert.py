@@ -79,7 +79,7 @@ def imported(source: str) -> Path:
     out = platformdirs.user_cache_path("egolap") / "imported" / name
     if not out.exists():
         log.info("importing %s into %s", source, out)
-        import_checkpoint(folder, out)
+        import_checkpoint(source, out)
     return out
 
 

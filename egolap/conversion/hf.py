@@ -27,7 +27,7 @@ SPARE = "spare.embedding"
 INDEX = "model.safetensors.index.json"
 
 
-def family_of(model: ModelConfig, tokenizer: tokenizers.Tokenizer) -> Family:
+def _family_of(model: ModelConfig, tokenizer: tokenizers.Tokenizer) -> Family:
     """Finds the architecture that transformers has for this model."""
     family = SMOLVLM if model.trunk.causal_prefix else PALIGEMMA
     config = family.files(model, family.tokenizer(tokenizer), model.trunk.vocabulary)["config.json"]
@@ -146,7 +146,7 @@ class Reader:
 def write(folder: Path, metadata: ModelMetadata, stored: store.Stored) -> set[str]:
     """Writes a checkpoint in transformers' format, which has no expert, and returns the written tensors' names."""
     tokenizer = tokenizers.Tokenizer.from_str(metadata.tokenizer)
-    family = family_of(metadata.model, tokenizer)
+    family = _family_of(metadata.model, tokenizer)
     names = list(weights.part(metadata.model, "vision", "trunk"))
     spare = stored.read([SPARE]).get(SPARE)
 

@@ -16,7 +16,7 @@ from egolap import files
 from egolap.checkpoints import store
 from egolap.checkpoints.manifest import TOKENIZER, ModelMetadata
 from egolap.config.model import Conventions, ModelConfig
-from egolap.conversion import hf, inventory, openpi_layout
+from egolap.conversion import inventory, openpi_layout
 from egolap.conversion.paligemma import PALIGEMMA
 from egolap.data.embodiments import Embodiment
 from egolap.data.episode import CAMERAS
@@ -124,10 +124,10 @@ def write(folder: Path, metadata: ModelMetadata, stored: store.Stored) -> set[st
 
     openpi wants one tree, so the model must fit in memory once.
     """
+    if not metadata.model.trunk.is_gemma:
+        raise UserError("openpi has only PaliGemma's trunk; use `egolap serve`, or --format transformers")
     if not metadata.has_expert:
         raise UserError("this checkpoint has no action expert that was trained; run `egolap pretrain` from it first")
-    if hf.family_of(metadata.model, tokenizers.Tokenizer.from_str(metadata.tokenizer)) is not PALIGEMMA:
-        raise UserError("openpi has only PaliGemma's trunk; use `egolap serve`, or --format transformers")
     arrays = {}
     for name, leaf in openpi_layout.leaves(metadata.model).items():
         first = stored.arrays[leaf.names[0]]

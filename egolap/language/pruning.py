@@ -24,8 +24,9 @@ def prune(tokenizer: tokenizers.Tokenizer, needed: Iterable[int], size: int) -> 
             for part in parts[token]:
                 keep(part)
 
-    for token in map(tokenizer.id_to_token, needed):
-        keep(token)
+    tokens = {index: token for token, index in ids.items()}
+    for index in needed:
+        keep(tokens[index])
     if len(kept) > size:
         raise UserError(f"adapt.vocabulary is {size}, but bytes, the grammar and the data need {len(kept)}; raise it")
     for token in parts:
@@ -41,5 +42,5 @@ def prune(tokenizer: tokenizers.Tokenizer, needed: Iterable[int], size: int) -> 
 
 def kept_ids(before_json: str, after_json: str) -> list[int]:
     """Lists the id that each token of a pruned tokenizer had before."""
-    before, after = map(tokenizers.Tokenizer.from_str, (before_json, after_json))
-    return [before.token_to_id(after.id_to_token(index)) for index in range(after.get_vocab_size())]
+    before, after = (tokenizers.Tokenizer.from_str(each).get_vocab() for each in (before_json, after_json))
+    return sorted(before[token] for token in after)

@@ -36,15 +36,12 @@ def adapted(config: AdaptConfig, metadata: ModelMetadata, texts: Iterable[str]) 
     needed = {token for part, keys in TOKEN_FIELDS.items() for key in keys for token in fields[part][key]}
     for text in {*template_pieces(metadata.conventions), *texts}:
         needed.update(before.encode(text, add_special_tokens=False).ids)
-    after = pruning.prune(before, needed, model.trunk.vocabulary)
-
-    def renumber(token: int) -> int:
-        return after.token_to_id(before.id_to_token(token))
-
+    pruned = pruning.prune(before, needed, model.trunk.vocabulary).to_str()
+    kept = pruning.kept_ids(metadata.tokenizer, pruned)
     for part, keys in TOKEN_FIELDS.items():
-        fields[part] |= {key: list(map(renumber, fields[part][key])) for key in keys}
-    fields["trunk"] |= {"eos": renumber(model.trunk.eos), "vocabulary": after.get_vocab_size()}
-    return metadata.model_copy(update={"model": model.model_validate(fields), "tokenizer": after.to_str()})
+        fields[part] |= {key: list(map(kept.index, fields[part][key])) for key in keys}
+    fields["trunk"] |= {"eos": kept.index(model.trunk.eos), "vocabulary": len(kept)}
+    return metadata.model_copy(update={"model": model.model_validate(fields), "tokenizer": pruned})
 
 
 class AdaptedWeights:
