@@ -29,7 +29,7 @@ def test_a_run_of_another_algorithm_is_read_with_the_settings_that_it_shares():
         assert settings(other).model_dump() == RlConfig(steps=7).model_dump()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_best_of_n_survives_sigkill_on_ray_and_the_commands_read_its_run(sft, tmp_path):
     def start(run, actors):
         settings = [f"data={sft / 'data'}", "steps=6", "fleet.staleness=1", f"fleet.actors={actors}"]

@@ -95,7 +95,8 @@ def test_a_killed_run_resumes_to_the_same_bits_with_its_replay(job, whole, tmp_p
     assert outcome(tmp_path) == outcome(whole)
 
 
-@pytest.mark.parametrize("actors", [pytest.param(3, marks=pytest.mark.slow), pytest.param(1, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("actors", [3, 1])
 def test_neither_the_fleets_size_nor_deaths_change_anything(job, whole, tmp_path, actors):
     driver = launch(*job, "--out", tmp_path, f"fleet.actors={actors}")
     for step, role in enumerate(["actor 0", "learner 0"], 1):

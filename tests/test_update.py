@@ -75,7 +75,7 @@ def replay(sft, run, staleness, minibatches, passes, cap):
         (1, 2, 1, 0),
         pytest.param(1, 2, 1, 1.1, marks=pytest.mark.slow),
         pytest.param(0, 1, 2, 0, marks=pytest.mark.slow),
-        pytest.param(2, 1, 2, 1.1, marks=pytest.mark.slow),
+        pytest.param(2, 1, 2, 1.1, marks=pytest.mark.long),
     ],
 )
 def test_a_run_equals_its_replay(sft, grpo, tmp_path, staleness, minibatches, passes, cap):
