@@ -46,12 +46,12 @@ class Bucket:
         with urllib.request.urlopen(address) as reply:
             return reply.read()
 
-    def post(self, path, content):
-        request = urllib.request.Request(f"{self.url}/{path}", content, {"Content-Type": "application/json"})
+    def post(self, path, content, kind="application/octet-stream"):
+        request = urllib.request.Request(f"{self.url}/{path}", content, {"Content-Type": kind})
         urllib.request.urlopen(request).close()
 
     def upload(self, bucket, files):
-        self.post("storage/v1/b", json.dumps({"name": bucket}).encode())
+        self.post("storage/v1/b", json.dumps({"name": bucket}).encode(), "application/json")
         for name, content in files.items():
             self.post(f"upload/storage/v1/b/{bucket}/o?uploadType=media&name={urllib.parse.quote(name, '')}", content)
 

@@ -306,6 +306,8 @@ def test_openpi_serves_an_export_as_we_do(lap, peer, like, tmp_path):
     arguments = OPENPI / "load.py", tmp_path / "out", tmp_path / "inputs.npz", tmp_path / "actions.npy"
     subprocess.run([python, *arguments], check=True)
     found = np.load(tmp_path / "actions.npy")
+    if robot.native:
+        found[:, 6] = found[:, 6].clip(0, 1)  # as our limits do
     print("largest error", np.abs(found - expected).max())
     np.testing.assert_allclose(found, expected, atol=1e-3)
 

@@ -213,7 +213,7 @@ def test_adapters_on_cached_features_resume_exactly_and_go_on_to_grpo_and_a_poli
     here(*pretrain, "--out", tmp_path / "whole")
     stored = sorted(cache.glob("*/*"))
     stored[0].write_bytes(stored[0].read_bytes()[:-4] + bytes(4))
-    here(*pretrain, "--out", tmp_path / "parts")
+    here(*pretrain, "--out", tmp_path / "parts", "steps=4")
     assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
     assert sorted(cache.glob("*/*")) == stored
 

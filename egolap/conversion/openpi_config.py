@@ -11,6 +11,7 @@ import runpy
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import tokenizers
 from openpi import transforms
@@ -68,6 +69,8 @@ def config(embodiment: str | None = None, dtype: str = "bfloat16") -> training.T
 
 def policy(embodiment: str | None = None, dtype: str = "bfloat16") -> Any:
     """Returns openpi's `Policy` for one of the export's robots."""
+    # On a CPU, openpi's JAX 0.5 returns the noise unchanged from a sampler that it loads from this cache.
+    jax.config.update("jax_enable_compilation_cache", False)
     steps = {"num_steps": EXPERT["denoising_steps"]}
     return policy_config.create_trained_policy(config(embodiment, dtype), HERE, sample_kwargs=steps)
 

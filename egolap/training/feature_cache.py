@@ -11,7 +11,6 @@ from jaxtyping import Shaped, UInt8
 
 from egolap import wire
 from egolap.config.model import ModelConfig
-from egolap.data import padding
 from egolap.data.observation import ObservationBatch
 from egolap.errors import UserError
 from egolap.model import vision
@@ -19,7 +18,6 @@ from egolap.model import weights as layouts
 from egolap.training.frozen import Read
 from egolap.training.mesh import Mesh
 
-PATCHES_TOGETHER = 256  # fewer make a slow matmul
 CHECKSUM_BYTES = 8
 AttachFeatures = Callable[[ObservationBatch], ObservationBatch]
 
@@ -36,8 +34,8 @@ def open_cache(model: ModelConfig, read: Read, mesh: Mesh, precision: str, gib: 
 class FeatureCache:
     """Finds features by the image's pixels, in a folder that is named after the encoder.
 
-    Images are encoded in batches of one size, so that a result has the same bits whether or not it was stored. Nothing
-    is evicted: in a shuffled epoch, what came last is no likelier to come next.
+    Each image is encoded alone, since in a batch its bits could depend on its row, and so on what was stored already.
+    Nothing is evicted: in a shuffled epoch, what came last is no likelier to come next.
     """
 
     def __init__(self, model: ModelConfig, read: Read, mesh: Mesh, precision: str, gib: float) -> None:
@@ -45,7 +43,6 @@ class FeatureCache:
         self._device = mesh.devices.local_devices[0]  # hosts miss different images, so none can wait for another
         self._weights = jax.device_put(weights, self._device)
         self._encode = jax.jit(functools.partial(vision.encode_images, model.vision))
-        self._batch_size = max(1, PATCHES_TOGETHER // model.vision.patches)
         self._shape, self._dtype = (model.vision.image_tokens, model.trunk.width), np.dtype(precision)
 
         encoder = wire.digest(weights), model.vision.heads, self._device.device_kind, jax.__version__
@@ -58,19 +55,16 @@ class FeatureCache:
     def attach(self, batch: ObservationBatch) -> ObservationBatch:
         """Returns the batch with its images' features."""
         images = batch.pixels.reshape(-1, *batch.pixels.shape[2:])
-        keys = [xxhash.xxh3_128_hexdigest(image.tobytes()) for image in images]
-        features = {key: found for key in keys if (found := self._load(key)) is not None}
-        missing = {key: image for key, image in zip(keys, images, strict=True) if key not in features}
-        for part in padding.batches(list(missing), self._batch_size):
-            for key, encoded in zip(part, self._compute([missing[key] for key in part]), strict=False):
-                features[key] = encoded
-                self._store(key, encoded)
-        stacked = np.stack([features[key] for key in keys])
-        return batch._replace(encoded=stacked.reshape(len(batch.pixels), -1, self._shape[1]))
+        features = np.stack([self._features(image) for image in images])
+        return batch._replace(encoded=features.reshape(len(batch.pixels), -1, self._shape[1]))
 
-    def _compute(self, images: list[UInt8[np.ndarray, "S S 3"]]) -> Shaped[np.ndarray, "N I D"]:
-        pixels = np.array(padding.repeat_last(images, self._batch_size), np.float32)
-        return np.asarray(self._encode(self._weights, pixels[:, None]))
+    def _features(self, image: UInt8[np.ndarray, "S S 3"]) -> Shaped[np.ndarray, "I D"]:
+        key = xxhash.xxh3_128_hexdigest(image.tobytes())
+        features = self._load(key)
+        if features is None:
+            features = np.asarray(self._encode(self._weights, image[None, None].astype(np.float32)))[0]
+            self._store(key, features)
+        return features
 
     def _load(self, key: str) -> Shaped[np.ndarray, "I D"] | None:
         """Reads stored features. By the checksum, what a crash or another job has half written counts as missing."""
