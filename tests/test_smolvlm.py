@@ -229,7 +229,7 @@ def test_adapters_on_cached_features_resume_exactly_and_go_on_to_grpo_and_a_poli
     assert all(row["invalid_rate"] == 0 and row["sampler_mismatch"] < 1e-5 for row in rows(tmp_path / "rl"))
     seen = Dataset(sft / "data").train[0].observation
     (answer,) = Policy(tmp_path / "rl").answer([Request(seen.instruction, seen.images, seen.state)])
-    assert answer.actions.shape == (30, 7) and np.isfinite(answer.actions).all()
+    assert answer.actions.shape == (30, 14) and np.isfinite(answer.actions).all()
 
 
 @pytest.mark.long
