@@ -61,9 +61,8 @@ def _from_bucket(url: str, patterns: list[str]) -> Path:
         }
         if not versions:
             raise UserError(f"{url} holds no model; check its name")
-        folder = (
-            platformdirs.user_cache_path("egolap") / "downloads" / xxhash.xxh3_64_hexdigest(repr(versions).encode())
-        )
+        key = xxhash.xxh3_64_hexdigest(repr(versions).encode())
+        folder = platformdirs.user_cache_path("egolap") / "downloads" / key
         if not folder.exists():
             log.info("downloading %s into %s", url, folder)
             with files.new_folder(folder) as new:

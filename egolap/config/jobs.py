@@ -141,10 +141,7 @@ class RlConfig(JobConfig):
 
     RESULT_NEUTRAL = (
         *JobConfig.RESULT_NEUTRAL,
-        *(
-            "fleet.actors",
-            "fleet.deadline_seconds",
-        ),
+        *("fleet.actors", "fleet.deadline_seconds"),
         *("sampler.cpus", "sampler.memory_gib", "sampler.resources", "sampler.python"),
     )
 

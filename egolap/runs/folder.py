@@ -99,15 +99,17 @@ class RunFolder:
 
     @contextlib.contextmanager
     def undone_by(self, refusal: type[Exception]) -> Iterator[None]:
-        """Empties a run that has just begun, if it is refused before its first step."""
+        """Turns a run that has just begun into a failed start, if it is refused before its first step."""
         steps = len(self.rows())
         try:
             yield
         except refusal:
             if len(self.rows()) == steps:
-                for entry in self.path.iterdir():
-                    if entry.name != lock.LOCK:
-                        entry.rmtree() if entry.is_dir() else entry.unlink()
+                files.write_atomic(self.path / STARTING, b"")
+                for file in (self._info, self._metrics):
+                    file.unlink(missing_ok=True)
+                (self.path / manifest.BEST).rmtree(missing_ok=True)
+                self.begin()
             raise
 
     def resume_point(self) -> manifest.Checkpoint | None:

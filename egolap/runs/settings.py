@@ -10,18 +10,8 @@ from egolap.errors import UserError
 from egolap.runs.folder import RunFolder
 
 CRITIC_SHAPE = ("critic.width", "critic.ensemble", "critic.privileged", "env.tasks", "env.embodiment")
-FIXED_IN_FORKS = (
-    "model",
-    "adapt",
-    "conventions",
-    "lora",
-    "freeze_vision",
-    "target",
-    "train",
-    "method",
-    "episodes_per_step",
-    *CRITIC_SHAPE,
-)
+TRAINED_WEIGHTS = ("model", "adapt", "lora", "freeze_vision", "train")
+FIXED_IN_FORKS = (*TRAINED_WEIGHTS, "conventions", "target", "method", "episodes_per_step", *CRITIC_SHAPE)
 DERIVED = ("data", "sim.tasks")  # a run works these out, unless they are given
 log = logging.getLogger(__name__)
 
