@@ -53,7 +53,9 @@ class Replica(ActorWeights):
     ) -> list[ObservationBatch]:
         """The observations in batches with one for each device. So an observation's features never depend on others."""
         batch = self.processor.batch(observations, prompt_length=self.settings.prompt_length, prompts=prompts)
-        return split_rows(self.fill(self._features(batch)), self.mesh.size)
+        if self._features:
+            batch = self._features.attach(batch)
+        return split_rows(self.fill(batch), self.mesh.size)
 
     def observe(self, batch: ObservationBatch, reference: bool = False) -> trunk.PrefixInputs:
         """Run the latest vision encoder, or the `reference`'s, on one of `device_batches`."""

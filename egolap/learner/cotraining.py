@@ -17,7 +17,7 @@ from egolap.pretrain import loss
 from egolap.pretrain.batches import SupervisedBatches
 from egolap.pretrain.examples import ExampleMaker, Examples
 from egolap.targets.target import make_target
-from egolap.training.feature_cache import AttachFeatures, open_cache
+from egolap.training.feature_cache import FeatureCache, open_cache
 from egolap.training.mesh import Mesh
 from egolap.training.state import Metrics, ParameterGroup, sum_gradients
 
@@ -45,7 +45,7 @@ class Demonstrations:
         remat: bool,
         metadata: ModelMetadata,
         mesh: Mesh,
-        features: AttachFeatures = lambda batch: batch,
+        features: FeatureCache | None = None,
     ) -> None:
         processor = metadata.processor(data, trained_on=True)
         maker = ExampleMaker(config, processor, make_target(TargetConfig(), processor, ""), data, features)

@@ -15,7 +15,7 @@ from egolap.data.padding import pad
 from egolap.data.processor import Processor
 from egolap.model import expert
 from egolap.targets.target import TextTarget
-from egolap.training.feature_cache import AttachFeatures
+from egolap.training.feature_cache import FeatureCache
 
 
 class Examples(NamedTuple):
@@ -41,7 +41,7 @@ class ExampleMaker:
         processor: Processor,
         target: TextTarget,
         data: Mixture,
-        features: AttachFeatures = lambda batch: batch,
+        features: FeatureCache | None = None,
     ) -> None:
         self._config, self._processor, self._target, self._features = config, processor, target, features
         self._cameras = data.cameras
@@ -68,9 +68,11 @@ class ExampleMaker:
         observations = [processor.observation(sample) for sample in samples]
         batch = processor.batch(observations, self._cameras, self._prompt_length, state_noise=state_noises)
         blank, hidden = pad(blanks, self._cameras).values, pad(hiddens, self._cameras).values
-        encoded = self._features(batch._replace(pixels=batch.pixels * ~blank[..., None, None, None])).encoded
+        if self._features:
+            blanked = batch._replace(pixels=batch.pixels * ~blank[..., None, None, None])
+            batch = self._features.attach(blanked)
         return Examples(
-            observations=batch._replace(camera_mask=batch.camera_mask & ~hidden, encoded=encoded),
+            observations=batch._replace(camera_mask=batch.camera_mask & ~hidden),
             blank=blank,
             augmentation_keys=np.stack(keys),
             text=pad([ids[:-1] for ids in texts], self.text_length).values,

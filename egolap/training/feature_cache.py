@@ -1,7 +1,6 @@
 """A frozen vision encoder's output for each image, computed once and kept on disk for all later jobs."""
 
 import functools
-from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -19,16 +18,6 @@ from egolap.training.frozen import Read
 from egolap.training.mesh import Mesh
 
 CHECKSUM_BYTES = 8
-AttachFeatures = Callable[[ObservationBatch], ObservationBatch]
-
-
-def open_cache(model: ModelConfig, read: Read, mesh: Mesh, precision: str, gib: float) -> AttachFeatures:
-    """Returns a function that gives a batch its images' features, or with no room for them leaves it as it is."""
-    if not gib:
-        return lambda batch: batch
-    if model.vision.keypoints:
-        raise UserError("keypoints depend on the instruction, and so cannot be stored; set feature_cache_gib=0")
-    return FeatureCache(model, read, mesh, precision, gib).attach
 
 
 class FeatureCache:
@@ -80,3 +69,12 @@ class FeatureCache:
             content = features.tobytes()
             (self._folder / key).write_bytes(xxhash.xxh3_64_digest(content) + content)
             self._room -= 1
+
+
+def open_cache(model: ModelConfig, read: Read, mesh: Mesh, precision: str, gib: float) -> FeatureCache | None:
+    """Opens the cache of this model's encoder, unless it is given no room."""
+    if not gib:
+        return None
+    if model.vision.keypoints:
+        raise UserError("keypoints depend on the instruction, and so cannot be stored; set feature_cache_gib=0")
+    return FeatureCache(model, read, mesh, precision, gib)
