@@ -69,4 +69,5 @@ def test_every_module_that_imports_jax_brings_the_settings():
     for _ in imports:
         tuned |= {name for name, imported in imports.items() if imported & tuned}
     using_jax = {name for name, imported in imports.items() if any(each.split(".")[0] == "jax" for each in imported)}
-    assert "egolap.vla" in using_jax and using_jax - tuned == set()
+    assert "egolap.vla" in using_jax
+    assert using_jax - tuned == {"egolap.conversion.openpi_config"}  # which runs in openpi's environment
