@@ -8,6 +8,7 @@ import platform
 import signal
 import sys
 import threading
+from pathlib import Path
 
 import platformdirs
 
@@ -96,6 +97,12 @@ def follow_parent() -> None:
 def cores() -> int:
     """Counts the cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def cpu_has_bfloat16() -> bool:
+    """Whether the CPU multiplies bfloat16 in hardware: AVX-512 BF16, AMX, or Arm's BF16. Only Linux says."""
+    return sys.platform == "linux" and "bf16" in Path("/proc/cpuinfo").read_text()
 
 
 def release_memory() -> None:

@@ -150,5 +150,5 @@ def _random_weights(workload: Workload) -> Iterator[tuple[str, np.ndarray]]:
         embedding = name == "trunk.embedding"  # as in transformers, which gives nearly uniform samples
         values = weights.initialise({name: tensor._replace(std=0.02) if embedding else tensor}, seed)[name]
         if embedding and not workload.sampling.get("ignore_eos", True):
-            values[workload.model.trunk.eos] *= 16  # a few percent of tokens then end a completion
+            values[workload.model.trunk.eos] *= 19  # a few percent of tokens then end a completion
         yield name, values.astype(workload.precision)

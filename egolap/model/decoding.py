@@ -19,7 +19,7 @@ from egolap.model.layers import KV, MASKED, Weights
 GREEDY = -1.0  # in place of a uniform number: take the likeliest token
 NEVER = -1  # as a stop token
 VOCABULARY_BLOCK = 128
-ROW_FRACTIONS = (1 / 8, 5 / 16, 5 / 8)  # of the group
+ROW_FRACTIONS = (1 / 8, 5 / 16, 1 / 2, 3 / 4)  # of the group
 MIN_ROWS = 6  # a step with fewer saves less time than it takes to compile
 Layers = tuple[KV, ...]
 Sampled = tuple[Int[Array, "B G"], Float[Array, "B G"]]  # one token of each completion, and its log-prob

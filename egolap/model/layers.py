@@ -162,8 +162,8 @@ def attend(
 
     denominator, output = jnp.zeros(()), jnp.zeros(())
     for segment, scores in zip(segments, logits, strict=True):
-        numerators = jnp.exp(scores - maximum)
-        denominator += numerators.sum(-1, keepdims=True)
-        numerators = numerators.astype(queries.dtype).reshape(*segment.queries.shape[:-1], -1)
+        numerators = jnp.exp(scores - maximum).astype(queries.dtype)
+        denominator += numerators.sum(-1, keepdims=True, dtype=jnp.float32)
+        numerators = numerators.reshape(*segment.queries.shape[:-1], -1)
         output += matmul(numerators, segment.kv.values).reshape(grouped.shape)
     return jnp.moveaxis(output / denominator, 1, 3).reshape(b, r, n, h * f).astype(queries.dtype)

@@ -4,6 +4,7 @@ Sorted completions fill rows as tries: a common beginning is one set of nodes, a
 nodes. Rows keep the attention among text tokens small; only a path that spans two rows is computed twice.
 """
 
+import collections
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -96,7 +97,7 @@ def pack(
             chunk, row = divmod(row, rows)
             inputs[b, chunk, row, slots] = path
             depths[b, chunk, row, slots] = np.arange(len(path))
-            ends[b, chunk, row, slots] = slots[-1] + 1  # later paths through a node end later
+            ends[b, chunk, row, slots] = np.maximum(ends[b, chunk, row, slots], slots[-1] + 1)
             nodes[b, chunk, g, : lengths[b, g]] = row * width + slots[len(marker) - 1 :]
             used[b] = max(int(used[b]), chunk + 1)
     chunks = TokenBlock(inputs, depths, ends, nodes)
@@ -121,7 +122,12 @@ def _row_width(longest: int, chunk_tokens: int) -> int:
 
 
 def _sorted_paths(marker: Sequence[int], tokens: list[list[int]], lengths: list[int]) -> list[Path]:
-    return sorted(([*marker, *tokens[g][: length - 1]], g) for g, length in enumerate(lengths) if length)
+    """Orders paths so that common beginnings are neighbours, and deep branches come first, which packs rows tightly."""
+    paths = [([*marker, *tokens[g][: length - 1]], g) for g, length in enumerate(lengths) if length]
+    depths: collections.Counter[int] = collections.Counter()  # of the branch under each first token
+    for _, g in paths:
+        depths[tokens[g][0]] = max(depths[tokens[g][0]], lengths[g])
+    return sorted(paths, key=lambda path: (-depths[tokens[path[1]][0]], path))
 
 
 def _place_in_tries(paths: list[Path], width: int) -> Iterator[tuple[int, np.ndarray]]:
@@ -148,10 +154,10 @@ def _place_in_own_rows(paths: list[Path], width: int) -> Iterator[tuple[int, np.
 
 
 def _common_length(earlier: list[int], later: list[int]) -> int:
-    for index, token in enumerate(earlier):  # sorted order keeps `later` from running out first
-        if token != later[index]:
+    for index, (one, other) in enumerate(zip(earlier, later, strict=False)):
+        if one != other:
             return index
-    return len(earlier)
+    return min(len(earlier), len(later))
 
 
 def _first_fit(filled: list[int], most: int) -> int:

@@ -147,7 +147,7 @@ def head_table(weights: Weights) -> Float[Array, "V D"]:
 
 def logits(table: Float[Array, "V D"], states: Float[Array, "*shape D"]) -> Float[Array, "*shape V"]:
     """Projects final states onto the rows of the output head."""
-    scores = matmul(states.reshape(-1, states.shape[-1]), table.T)
+    scores = matmul(states.reshape(-1, states.shape[-1]), table, transposed=True)
     return scores.reshape(*states.shape[:-1], -1)
 
 
