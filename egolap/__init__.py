@@ -46,6 +46,7 @@ _DEFINITIONS = {
     "rl": "orchestrator.task_rl:rl",
     "run_benchmark": "bench:run",
     "run_demo": "experiments.demo:run_demo",
+    "run_doctor": "doctor.examination:doctor",
     "run_pretraining": "orchestrator.pretraining:pretrain",
     "score_lines": "rewards.lines:score_lines",
     "serve": "serving.server:serve",

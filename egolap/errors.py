@@ -9,6 +9,10 @@ class TooLargeError(UserError):
     """A job's plan needs more memory than its device has."""
 
 
+class DeviceError(UserError):
+    """JAX could not open a device. On a cluster, where its last user may still hold it, another process is tried."""
+
+
 class JobError(Exception):
     """A job cannot go on, although its input was fine. Exit status 1."""
 

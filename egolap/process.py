@@ -12,6 +12,7 @@ from pathlib import Path
 
 import platformdirs
 
+DETERMINISTIC = "--xla_gpu_deterministic_ops"
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # from glibc's malloc.h
 _GLIBC = platform.libc_ver()[0] == "glibc"
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
@@ -23,7 +24,6 @@ def environment() -> dict[str, str]:
     defaults = {
         "JAX_COMPILATION_CACHE_DIR": str(platformdirs.user_cache_path("egolap") / "jax"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
-        "XLA_FLAGS": "--xla_gpu_deterministic_ops=true",  # atomic adds would break exact resume
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "GCSFS_NO_TELEMETRY": "1",
         "WANDB_ERROR_REPORTING": "false",
@@ -35,11 +35,16 @@ def environment() -> dict[str, str]:
         "MALLOC_MMAP_THRESHOLD_": str(1 << 26 if _HUGE_PAGES in os.environ.get("GLIBC_TUNABLES", "") else 1 << 28),
         "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
     }
-    return {name: os.environ.get(name, value) for name, value in defaults.items()}
+    if not os.environ.get("XLA_CLIENT_MEM_FRACTION"):  # JAX refuses to have both names
+        defaults["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.9"  # its own 0.75 is too little for the paper's sizes
+    flags = os.environ.get("XLA_FLAGS", "")
+    if DETERMINISTIC not in flags:  # atomic adds would break exact resume
+        flags = f"{flags} {DETERMINISTIC}=true".lstrip()
+    return {name: os.environ.get(name, value) for name, value in defaults.items()} | {"XLA_FLAGS": flags}
 
 
 def tune() -> None:
-    """Applies `environment` to this process: the compilation cache, deterministic GPU kernels and the allocator.
+    """Applies `environment` to this process: the compilation cache, deterministic GPU kernels and the allocators.
 
     egolap's modules that use JAX call this as they are imported, and further calls change nothing. It may come after
     `import jax`, but XLA reads its flags only once, at the first computation.

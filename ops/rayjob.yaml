@@ -9,8 +9,10 @@ spec:
     learner.hosts=8 fleet.actors=24 cluster.start_seconds=1800
   backoffLimit: 5  # each retry resumes from the newest checkpoint
   shutdownAfterJobFinishes: true
+  ttlSecondsAfterFinished: 600  # time to read the pods' logs
   rayClusterSpec:
     rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true  # the job is submitted once the first replicas are ready, and asks for its samplers
     authOptions:
       mode: token
     headGroupSpec:
@@ -22,6 +24,8 @@ spec:
           containers:
             - name: head
               image: YOUR_REGISTRY/egolap:cpu
+              env:
+                - { name: RAY_JOB_STOP_WAIT_TIME_S, value: "900" }  # time to save; by default `ray job stop` kills after 3 s
               resources:
                 limits: { cpu: "16", memory: 128Gi }
               volumeMounts:
@@ -45,10 +49,11 @@ spec:
             containers:
               - name: learner
                 image: YOUR_REGISTRY/egolap:tpu
+                securityContext: { runAsUser: 0 }  # as in KubeRay's own v6e samples
                 resources:
                   limits: { cpu: "32", memory: 256Gi, google.com/tpu: "4" }
       - groupName: samplers
-        replicas: 24
+        replicas: 0
         minReplicas: 0
         maxReplicas: 24
         rayStartParams: {}

@@ -239,4 +239,4 @@ def test_launch_files_are_valid():
     learner, samplers = job["rayClusterSpec"]["workerGroupSpecs"]
     chips = learner["template"]["spec"]["containers"][0]["resources"]["limits"]["google.com/tpu"]
     assert (learner["numOfHosts"], int(chips)) == (config.learner.hosts, config.learner.devices)
-    assert samplers["replicas"] == config.fleet.actors
+    assert samplers["maxReplicas"] == config.fleet.actors

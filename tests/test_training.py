@@ -143,7 +143,7 @@ def test_inputs_that_do_not_fit_are_refused_before_anything_is_written(grpo, tmp
         with pytest.raises(UserError, match=message):
             here(*grpo, "--out", tmp_path / "run", *change)
     assert not (tmp_path / "run").exists()
-    with pytest.raises(UserError, match=r"learner.device is gpu, but JAX finds none"):
+    with pytest.raises(UserError, match=r"learner.device is gpu, but JAX cannot open it: .*gpu"):
         here(*grpo, "--out", tmp_path / "run", "fleet.actors=0", "learner.device=gpu")
 
 

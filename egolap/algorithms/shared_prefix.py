@@ -52,11 +52,11 @@ class SharingObjective(GrpoObjective):
         self._handover: Handover = settings.handover
 
     def _first_gradient(
-        self, minibatch: Sequence[Microbatch], weights: LearnerWeights, on_policy: bool
+        self, total: Weights, minibatch: Sequence[Microbatch], weights: LearnerWeights, on_policy: bool
     ) -> tuple[Weights, Metrics]:
         def accumulate(total: Weights, index: int) -> Any:
             forward = self._handover.pop(index * self._microbatch_size)
             frozen = weights.frozen("trunk")
             return self._accumulate(total, weights.of_group("trunk"), frozen, minibatch[index], on_policy, forward)
 
-        return sum_gradients(accumulate, weights.state.zeros("trunk"), range(len(minibatch)))
+        return sum_gradients(accumulate, total, range(len(minibatch)))

@@ -9,7 +9,17 @@ from typing import Any
 
 from egolap.errors import JobError, UserError
 
-UPDATES = ("bench-small", "bench-paper", "bench-smolvlm", "group-8", "group-256", "one-camera", "reasoning", "ragged")
+UPDATES = (
+    "bench-small",
+    "bench-paper",
+    "two-layers",
+    "bench-smolvlm",
+    "group-8",
+    "group-256",
+    "one-camera",
+    "reasoning",
+    "ragged",
+)
 OTHERS = {
     "trained": "trained:measure",
     "pretrain": "pretraining:measure",
@@ -17,6 +27,8 @@ OTHERS = {
     "reward": "roles:reward",
     "sync": "roles:weight_sync",
     "checkpoint": "roles:checkpoint",
+    "publish": "paper_size:publishing",
+    "save": "paper_size:saving",
     "policy": "policy:measure",
     "prepare": "data:preparing",
     "loader": "data:loading",
@@ -25,7 +37,8 @@ OTHERS = {
     "rl": "task_rl:measure",
     "report": "report:measure",
 }
-NOT_IN_ALL = ("bench-paper", "bench-smolvlm", "trained", "prepare")  # they need a GPU, a download, or your recordings
+# They need a GPU, a download, your recordings, or much memory.
+NOT_IN_ALL = ("bench-paper", "two-layers", "bench-smolvlm", "trained", "prepare", "publish", "save")
 
 
 def run(name: str, repeats: int, overrides: Sequence[str]) -> dict[str, Any]:

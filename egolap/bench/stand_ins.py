@@ -76,17 +76,26 @@ class TimedLearner:
 
     def __init__(self) -> None:
         self._version = sync.Version(0, {"weights": np.zeros(WEIGHTS, np.float32)})
+        self._packed: dict[int, WeightUpdate] = {}
 
     def versions(self) -> list[WeightUpdate]:
         """Returns the current weights as a full update."""
         return [sync.encode(self._version)]
 
-    def update(self, step: int, batch: Any) -> tuple[dict[str, float], WeightUpdate]:
-        """Sleeps, and returns dummy metrics and a weight update."""
+    def prepare(self, step: int) -> None:
+        """Has nothing to do before the rollouts come."""
+
+    def update(self, step: int, batch: Any) -> dict[str, float]:
+        """Sleeps, changes the weights, and returns dummy metrics."""
         time.sleep(LEARN_SECONDS)
         previous = self._version
         self._version = sync.Version(step, {"weights": previous.tensors["weights"] + 1})
-        return {"kl": 0.0, "skipped": 0.0}, sync.encode(self._version, previous)
+        self._packed[step] = sync.encode(self._version, previous)
+        return {"kl": 0.0, "skipped": 0.0}
+
+    def published(self, step: int) -> WeightUpdate:
+        """Returns the weights after `step`."""
+        return self._packed.pop(step)
 
     def save(self, step: int) -> None:
         """Saves nothing, since there is nothing worth keeping."""

@@ -43,6 +43,13 @@ def peak_mib(who: int = resource.RUSAGE_SELF) -> int:
     return resource.getrusage(who).ru_maxrss >> (20 if sys.platform == "darwin" else 10)
 
 
+def peak_device_gib() -> float:
+    """Returns the most memory that arrays have taken on the first device. On a CPU it is the whole process's."""
+    import jax
+
+    return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", peak_mib() << 20) / 2**30
+
+
 def heap_mib() -> int:
     """Returns the resident memory without mapped files, whose pages the system takes back when it needs them."""
     memory = psutil.Process().memory_info()

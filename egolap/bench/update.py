@@ -1,6 +1,5 @@
 """`egolap bench bench-small` and its kin: whole GRPO updates, timed by the run's own log."""
 
-import os
 import statistics
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +10,7 @@ from egolap.algorithms.grpo import Grpo
 from egolap.bench import parity, timing, workloads
 from egolap.config.jobs import GrpoConfig
 from egolap.data.mixture import Mixture
+from egolap.errors import JobError
 from egolap.orchestrator.opening import open_run
 from egolap.orchestrator.rl import RlJob, RlRequirements
 from egolap.training.mesh import reserve_cpu_devices
@@ -27,7 +27,6 @@ class UnsavedJob(RlJob):
 
 def measure(name: str, updates: int, overrides: Iterable[str] = ()) -> dict[str, Any]:
     """Times the GRPO updates of the workload `name`, on random data."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")  # both roles share the device
     workload = workloads.WORKLOADS[name]
     config = workloads.configure(workload, 1 + updates, overrides)
     reserve_cpu_devices(max(config.learner.devices, config.sampler.devices))  # before anything here starts JAX
@@ -35,12 +34,26 @@ def measure(name: str, updates: int, overrides: Iterable[str] = ()) -> dict[str,
         data = workloads.make_set(workload, config.steps * config.observations, scratch / "set")
         make_checkpoint = workloads.make_released_checkpoint if workload.base else workloads.make_checkpoint
         make_checkpoint(workload, data, scratch / "start")
-        more = parity.measure(config, data, scratch / "start") if config.precision == "bfloat16" else {}
+        result = time_updates(config, data, scratch / "start", scratch / "run")
+        if config.precision == "bfloat16":
+            result |= _checked_gaps(config, data, scratch / "start")
         if name == "bench-paper":
             from egolap.bench import policy  # Flax would count towards every update's memory
 
-            more |= policy.latency(scratch / "start", config.precision, 20)
-        return time_updates(config, data, scratch / "start", scratch / "run") | more
+            result |= policy.latency(scratch / "start", config.precision, 20)
+        return result
+
+
+def _checked_gaps(config: GrpoConfig, data: Mixture, start: Path) -> dict[str, Any]:
+    """Returns bfloat16's gaps from float32, and raises if those of an attention that the job uses are large."""
+    found = parity.measure(data, start)
+    for attention in {config.learner.attention, config.sampler.attention}:
+        gaps = found[attention]
+        if isinstance(gaps, str) or not gaps.is_small:
+            raise JobError(f"with {attention} attention, bfloat16 does not match float32: {gaps}")
+    measured = {attention: gaps for attention, gaps in found.items() if not isinstance(gaps, str)}
+    logprobs = {f"bfloat16_gap_{attention}": gaps.logprob for attention, gaps in measured.items()}
+    return logprobs | {f"bfloat16_gradient_gap_{attention}": gaps.gradient for attention, gaps in measured.items()}
 
 
 def time_updates(config: GrpoConfig, data: Mixture, start: Path, out: Path) -> dict[str, Any]:
@@ -50,7 +63,7 @@ def time_updates(config: GrpoConfig, data: Mixture, start: Path, out: Path) -> d
     with open_run(config, RlRequirements(Grpo), out, start) as run, UnsavedJob.started(Grpo, run) as job:
         job.train()
     first, *rows = run.folder.rows()
-    peak = timing.peak_mib()
+    peak, peak_on_device = timing.peak_mib(), timing.peak_device_gib()
     rate = (before + timing.matmul_gflops(config.precision)) / 2
     median = {key: statistics.median(row[key] for row in rows) for key in ("seconds", "tokens", *PHASES)}
     prompt_tokens = run.metadata.processor(data).token_counts(data.train).prompt
@@ -63,6 +76,8 @@ def time_updates(config: GrpoConfig, data: Mixture, start: Path, out: Path) -> d
         "seconds_per_update": median["seconds"],
         "seconds_per_observation": median["seconds"] / config.observations,
         "peak_rss_mib": peak,
+        "peak_device_gib": peak_on_device,
+        "planned_gib": job.learner_gib(),
         **{phase: median[phase] for phase in PHASES},
         "compile_seconds": max(0, first["seconds"] - median["seconds"]),
         "gflops": sum(work.values()) / median["seconds"],

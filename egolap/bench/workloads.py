@@ -52,6 +52,15 @@ WORKLOADS = {
     "bench-paper": Workload(
         model=ModelConfig(), observations=32, precision="bfloat16", sampling={"batch": 8}, update={"chunk_tokens": 1536}
     ),
+    "two-layers": Workload(
+        model=ModelConfig(
+            vision=VisionConfig(layers=2),
+            trunk=TrunkConfig(layers=2, vocabulary=65_536),
+            expert=ExpertConfig(width=128, mlp_width=512),
+        ),
+        precision="bfloat16",
+        update={"chunk_tokens": 1536},
+    ),
     "bench-smolvlm": Workload(
         model=SMALL.model_copy(update={"vision": VisionConfig(image_size=256, patch_size=16)}),
         base="HuggingFaceTB/SmolVLM-256M-Instruct",

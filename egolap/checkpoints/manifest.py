@@ -6,7 +6,7 @@ import functools
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,6 +15,7 @@ import xxhash
 from etils import epath
 
 from egolap import files
+from egolap.checkpoints import checksums
 from egolap.config.base import Settings
 from egolap.config.model import Conventions, ModelConfig
 from egolap.config.target import Actions
@@ -124,13 +125,10 @@ class Checkpoint:
 
     def verify(self, state: bool, committed: bool = True) -> Self:
         """Checks the checksum of every file that will be used. The optimiser's `state` matters only for resuming."""
-        for name, digest in self._files(state).items():
-            with contextlib.suppress(FileNotFoundError):
-                if _digest_file(self.folder / name) == digest:
-                    continue
+        if altered := checksums.mismatches(self.folder, self._files(state)):
             if committed:
                 check_not_pruned(self.folder)
-            raise DamagedError(f"{self.folder} is damaged: {name} is missing or altered")
+            raise DamagedError(f"{self.folder} is damaged: {altered[0]} is missing or altered")
         return self
 
     def copy(self, folder: epath.Path, state: bool) -> None:
@@ -148,17 +146,20 @@ class Checkpoint:
         return {name: digest for name, digest in self.digests.items() if state or not name.startswith(f"{STATE}/")}
 
 
-def commit(folder: epath.Path, step: int, weights_digest: str, metadata: ModelMetadata) -> None:
-    """Turn a folder of arrays into a checkpoint."""
+def commit(
+    folder: epath.Path, step: int, weights_digest: str, metadata: ModelMetadata, recorded: dict[str, str] | None = None
+) -> None:
+    """Turn a folder of arrays into a checkpoint. `recorded` has the checksums that other hosts have taken."""
     (folder / TOKENIZER).write_text(metadata.tokenizer)
-    found = list(_walk(folder))
-    files.flush(*found, *{file.parent for file in found}, folder.parent)
+    recorded = recorded or {}
+    others = [file for file in checksums.walk(folder) if file.relative_to(folder).as_posix() not in recorded]
+    files.flush(folder.parent)
     fields = {
         "format": FORMAT,
         "step": step,
         "weights_digest": weights_digest,
         "card": metadata.model_dump(exclude={"tokenizer"}),
-        "files": {file.relative_to(folder).as_posix(): _digest_file(file) for file in found},
+        "files": recorded | checksums.record(folder, others),
     }
     files.write_atomic(folder / MANIFEST, json.dumps(fields | {"digest": _digest_fields(fields)}, indent=1).encode())
 
@@ -268,18 +269,5 @@ def newest_valid(run: epath.Path) -> Checkpoint | None:
     return None
 
 
-def _walk(folder: epath.Path) -> Iterator[epath.Path]:
-    for entry in sorted(folder.iterdir()):
-        yield from _walk(entry) if entry.is_dir() else [entry]
-
-
 def _digest_fields(fields: dict) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True).encode())
-
-
-def _digest_file(file: epath.Path) -> str:
-    digest = xxhash.xxh3_128()
-    with file.open("rb") as stream:
-        while block := stream.read(1 << 24):
-            digest.update(block)
-    return digest.hexdigest()

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import json
 import os
 import re
 import shutil
@@ -19,7 +20,7 @@ from etils import epath
 from jax.experimental import multihost_utils
 
 from egolap import files, process, wire
-from egolap.checkpoints import manifest
+from egolap.checkpoints import checksums, manifest
 from egolap.checkpoints.manifest import ModelMetadata
 from egolap.config.jobs import CheckpointConfig
 from egolap.errors import JobError, UserError
@@ -27,6 +28,7 @@ from egolap.errors import JobError, UserError
 process.tune()
 
 PART_BYTES, CHUNK_BYTES = 1 << 29, 1 << 26
+CHECKSUM_MILLISECONDS = 1_800_000  # that the first host waits for another's
 Placer = Callable[[tuple[int, ...]], jax.sharding.Sharding]
 
 
@@ -208,10 +210,11 @@ class Saver:
         with self._explained(folder):
             for writer in self._writers.values():
                 writer.wait_until_finished()
+            recorded = _checksums_of_other_hosts(folder, step)
             if jax.process_index() == 0:
                 for place, written in shapes.items():
                     _read_back(place, written)
-                manifest.commit(folder, step, digest, self._metadata)
+                manifest.commit(folder, step, digest, self._metadata, recorded)
                 manifest.record_saved_step(self._run, step)
                 self._prune(step)
 
@@ -233,6 +236,22 @@ class Saver:
             raise JobError(
                 f"cannot write {folder}: {reason}; earlier checkpoints are whole, so resume later"
             ) from error
+
+
+def _checksums_of_other_hosts(folder: epath.Path, step: int) -> dict[str, str]:
+    """Has each host take the checksums of the files that it wrote, and returns them to the first. All must call it."""
+    if jax.process_count() == 1:
+        return {}
+    # Through the coordinator, since a collective on this thread could cross one of the training step's.
+    coordinator, rank = ocp.multihost.get_jax_distributed_client(), jax.process_index()
+    if rank:
+        homes = (folder / part / f"ocdbt.process_{rank}" for part in (manifest.WEIGHTS, manifest.STATE))
+        own = [file for home in homes if home.exists() for file in checksums.walk(home)]
+        coordinator.key_value_set(f"checksums/{step}/{rank}", json.dumps(checksums.record(folder, own)))
+        return {}
+    keys = (f"checksums/{step}/{other}" for other in range(1, jax.process_count()))
+    parts = [json.loads(coordinator.blocking_key_value_get(key, CHECKSUM_MILLISECONDS)) for key in keys]
+    return {name: checksum for part in parts for name, checksum in part.items()}
 
 
 def _check_disk(run: epath.Path, size: int) -> None:

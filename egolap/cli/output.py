@@ -90,3 +90,15 @@ def _success_line(row: dict[str, Any]) -> str:
 def _percentage(row: dict[str, Any], key: str, sign: str = "") -> str:
     low, high = (format(100 * end, f"{sign}.1f") for end in row[f"{key}_interval"])
     return f"{key} {format(row[key], f'{sign}.1%'):>6} ({low} to {high})"
+
+
+def show_checks(result: dict[str, Any], as_json: bool) -> None:
+    """Print `doctor`'s findings as a Markdown table, and then the cure for each failure."""
+    if as_json:
+        return show(result, as_json)
+    rows = [("Check", "Result", "Detail"), ("---", "---", "---")]
+    rows += [(each["check"], each["status"], each["detail"].replace("|", "\\|")) for each in result["checks"]]
+    width = max(len(row[0]) for row in rows)
+    table = [f"| {check:<{width}} | {status:<7} | {detail} |" for check, status, detail in rows]
+    cures = [f"\nTo mend {each['check']}: {each['cure']}" for each in result["checks"] if each["cure"]]
+    return print(result["versions"], "", *table, *cures, sep="\n")

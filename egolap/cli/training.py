@@ -6,7 +6,7 @@ import typer
 from typer import Argument, Option
 
 from egolap.cli.options import Config, Data, Fork, Init, Json, Out, Overrides, job_settings
-from egolap.cli.output import show
+from egolap.cli.output import show, show_checks
 
 app = typer.Typer()
 
@@ -121,3 +121,21 @@ def bench(
     if observations:
         settings.append(f"observations={observations}")
     show(bench.run(name, updates, settings), as_json)
+
+
+@app.command()
+def doctor(
+    device: Annotated[
+        Literal["auto", "cpu", "gpu", "tpu"], Option(help="The kind of device. By default, an accelerator if any.")
+    ] = "auto",
+    address: Annotated[
+        str, Option(help="A Ray cluster, one of whose workers is checked in this machine's place.")
+    ] = "",
+    as_json: Json = False,
+) -> None:
+    """Check new hardware, in under eight minutes: precision, exact resumes, vLLM, memory and speed."""
+    from egolap.doctor.examination import doctor
+
+    result = doctor(device, address)
+    show_checks(result, as_json)
+    raise typer.Exit(0 if result["ok"] else 1)

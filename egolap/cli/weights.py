@@ -24,6 +24,7 @@ def import_weights(
     as_json: Json = False,
 ) -> None:
     """Make a checkpoint from released weights."""
+    _keep_to_cpu()
     from egolap.conversion.convert import import_checkpoint
 
     show(import_checkpoint(source, out, like, tokenizer, overrides or ()), as_json)
@@ -37,6 +38,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint's weights for transformers or openpi."""
+    _keep_to_cpu()
     from egolap.conversion.convert import export_checkpoint
 
     show(export_checkpoint(checkpoint, out, layout), as_json)
@@ -58,3 +60,8 @@ def serve(
 
     token = os.environ.get("EGOLAP_TOKEN", "")
     serve(checkpoint, host, port, token, precision, seed, embodiment, top_speed, top_turn_rate)
+
+
+def _keep_to_cpu() -> None:
+    """Converting needs no accelerator, and opening one host's TPUs would wait for the other hosts of its slice."""
+    os.environ["JAX_PLATFORMS"] = "cpu"

@@ -11,6 +11,7 @@ import site
 import socket
 import sys
 import tempfile
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -22,12 +23,13 @@ import numpy as np
 from etils import epath
 
 from egolap import process, wire
-from egolap.cluster import reaper
+from egolap.cluster import reaper, slices
 from egolap.cluster.workers import Backend, RaisedError, RoleShell, Worker, WorkerLostError, collect
 from egolap.config.hardware import ClusterConfig, RoleConfig
-from egolap.errors import JobError, UserError
+from egolap.errors import DeviceError, JobError, UserError
 
 LOOPBACK = "127.0.0.1"
+POLL_SECONDS = 1.0
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
 
@@ -36,10 +38,10 @@ JAX_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu", "tpu": "tpu,cpu"}
 def connect(config: ClusterConfig) -> Iterator["RayBackend"]:
     """Attach to the caller's Ray session, or to `config.address`; or else start a private cluster for this job."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        yield RayBackend()
+        yield RayBackend(config)
     elif config.address:
         with _session(QUIET, UserError(f"cluster.address: cannot attach to {config.address}"), address=config.address):
-            yield RayBackend()
+            yield RayBackend(config)
     else:
         home = tempfile.mkdtemp(prefix="egolap-", dir=_short_temp())
         real_home = {"HOME": str(Path.home())}
@@ -48,7 +50,7 @@ def connect(config: ClusterConfig) -> Iterator["RayBackend"]:
         with reaper.watching(home) as started, _session(private_environment(Path(home)), failure, **options):
             started()
             os.environ.update(real_home)
-            yield RayBackend(real_home)
+            yield RayBackend(config, real_home)
 
 
 @contextlib.contextmanager
@@ -109,12 +111,30 @@ class RayBackend(Backend):
 
     remote = True
 
-    def __init__(self, environment: dict[str, str] | None = None) -> None:
-        self._environment = environment or {}
+    def __init__(self, config: ClusterConfig, environment: dict[str, str] | None = None) -> None:
+        self._config, self._environment = config, environment or {}
 
-    def spawn(self, name: str, hardware: RoleConfig) -> Worker:
+    def spawn(self, name: str, hardware: RoleConfig, threads: int = 1) -> Worker:
         """Starts a Ray actor on this hardware."""
-        return RayWorker(name, hardware, self._environment, self.logs)
+        labels = self._tpu_labels(name, hardware) if hardware.device == "tpu" else {}
+        return RayWorker(name, hardware, threads, labels, self._environment, self.logs)
+
+    def nodes(self) -> list[dict[str, Any]]:
+        """Ray's records of the cluster's nodes, living and dead."""
+        import ray
+
+        return ray.nodes()
+
+    def _tpu_labels(self, name: str, role: RoleConfig) -> dict[str, str]:
+        """Waits for a slice that suits the role, and returns the labels that tie a worker to it."""
+        deadline = time.monotonic() + self._config.start_seconds
+        while True:
+            found = slices.find(self.nodes(), role.resources)
+            if (labels := slices.selector(name, role, found)) is not None:
+                return labels
+            if time.monotonic() > deadline:
+                raise JobError(f"no whole TPU slice for {name} came up; the cluster has {slices.describe(found)}")
+            time.sleep(POLL_SECONDS)
 
     def share(self, record: Any) -> Any:
         """Puts a record in Ray's object store, and returns a reference that many calls can take."""
@@ -151,7 +171,15 @@ class RayBackend(Backend):
 class RayWorker(Worker):
     """The driver's handle on one Ray actor."""
 
-    def __init__(self, name: str, role: RoleConfig, environment: dict[str, str], logs: epath.Path | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        role: RoleConfig,
+        threads: int,
+        labels: dict[str, str],
+        environment: dict[str, str],
+        logs: epath.Path | None,
+    ) -> None:
         import ray
 
         super().__init__(name, logs)
@@ -161,6 +189,8 @@ class RayWorker(Worker):
             num_cpus=role.cpus,
             num_gpus=role.devices if role.device == "gpu" else 0,
             resources=role.resources | ({"TPU": role.devices} if role.device == "tpu" else {}),
+            label_selector=labels,
+            max_concurrency=threads,
             scheduling_strategy="SPREAD",
             runtime_env={"py_executable": shlex.quote(role.python)} if role.python else None,
         )
@@ -201,6 +231,8 @@ class RayWorker(Worker):
     def _classify(self, error: Exception) -> Exception:
         """The error to raise in the driver. Only a `WorkerLostError` is retried."""
         cause = getattr(error, "cause", None) or error
+        if isinstance(cause, DeviceError):
+            return WorkerLostError(f"{self.name} failed: {cause}")
         if isinstance(cause, UserError | JobError):
             return cause
         if isinstance(cause, RaisedError):
@@ -219,6 +251,10 @@ class RayActor(RoleShell):
         self._name = name
         os.environ.update(environment)
         process.tune()
+        if environment["JAX_PLATFORMS"] == JAX_PLATFORMS["tpu"]:
+            from ray._private.accelerators import tpu
+
+            tpu.wait_for_tpu_vfio_ready()  # Ray frees a killed worker's chips before the kernel does
 
     def __repr__(self) -> str:
         return self._name

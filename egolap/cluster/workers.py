@@ -138,8 +138,8 @@ class Backend:
     remote = False
     logs: epath.Path | None = None  # where the tracebacks of workers go; by default, the user's log folder
 
-    def spawn(self, name: str, hardware: RoleConfig) -> Worker:
-        """Begin to start a worker, which has no role yet."""
+    def spawn(self, name: str, hardware: RoleConfig, threads: int = 1) -> Worker:
+        """Begin to start a worker, which has no role yet. It must be able to answer `threads` calls at once."""
         return LocalWorker(name, self.logs)
 
     def share(self, record: Any) -> Any:
@@ -153,7 +153,7 @@ class LocalWorker(Worker):
     def __init__(self, name: str, logs: epath.Path | None = None) -> None:
         super().__init__(name, logs)
         self._shell: RoleShell | None = RoleShell()
-        self._thread: threading.Thread | None = None
+        self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()  # one thread may kill while another submits
 
     def submit(self, method: Callable[..., Any], *args: Any) -> Future[Any]:
@@ -172,8 +172,9 @@ class LocalWorker(Worker):
                 future.set_exception(WorkerLostError(f"{self.name} was stopped"))
             else:
                 # A daemon, so that a call that hangs cannot keep the process alive.
-                self._thread = shutdown.Abandonable(target=run, args=(self._shell,), name=self.name, daemon=True)
-                self._thread.start()
+                thread = shutdown.Abandonable(target=run, args=(self._shell,), name=self.name, daemon=True)
+                thread.start()
+                self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         return future
 
     def locate(self, seconds: float) -> str:
@@ -183,5 +184,5 @@ class LocalWorker(Worker):
     def kill(self) -> None:
         with self._lock:
             self._shell = None
-        if self._thread:
-            self._thread.join(LEAVE_SECONDS)
+        for thread in self._threads:
+            thread.join(LEAVE_SECONDS)

@@ -17,7 +17,7 @@ class RoleConfig(Settings):
     memory_gib: NonNegativeFloat = 0
     """What one device holds. A job whose plan needs more is refused. 0 asks the device."""
     attention: Literal["plain", "fused"] = "plain"
-    """`fused` is cuDNN's kernel on a GPU in bfloat16. `bench-paper` checks it."""
+    """`fused` is cuDNN's kernel on a GPU in bfloat16. For PaliGemma it needs Hopper or later. `doctor` checks it."""
     cpus: NonNegativeFloat = 0
     """CPUs that Ray reserves for each process."""
     resources: dict[str, PositiveFloat] = {}

@@ -1,6 +1,8 @@
 """`egolap import` and `egolap export`."""
 
 import logging
+import subprocess
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +17,7 @@ from egolap.checkpoints import manifest, store
 from egolap.config import loading
 from egolap.conversion import hf, openpi
 from egolap.conversion.vocabulary import read_tokenizer
-from egolap.errors import UserError
+from egolap.errors import JobError, UserError
 
 PALIGEMMA = "google/paligemma-3b-pt-224"
 OPENPI_TOKENIZER = "gs://big_vision/paligemma_tokenizer.model"  # unlike the hub's, it is not gated
@@ -79,7 +81,12 @@ def imported(source: str) -> Path:
     out = platformdirs.user_cache_path("egolap") / "imported" / name
     if not out.exists():
         log.info("importing %s into %s", source, out)
-        import_checkpoint(source, out)
+        # In another process, since Orbax opens every accelerator, which a job's driver must leave to its workers.
+        command = [sys.executable, "-m", "egolap", "import", "--out", str(out), "--", source]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            reason = done.stderr.strip().rpartition("\n")[2].removeprefix("error: ")
+            raise (UserError if done.returncode == 2 else JobError)(f"cannot import {source}: {reason}")
     return out
 
 

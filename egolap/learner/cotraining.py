@@ -89,10 +89,7 @@ class CoTraining:
             part: ParameterGroup.adamw(layouts.part(self._model, part), optimizer) for part in trains if trains[part]
         }
 
-    def add_gradients(self, step: int, trunk_gradients: Weights, weights: LearnerWeights) -> tuple[Weights, Metrics]:
-        """Add the step's supervised gradients to those that RL gave the trunk."""
-        total = weights.state.zeros(*self.parameter_groups())
-        if self._config.reaches_trunk:
-            total |= trunk_gradients
-        total, metrics = self._demonstrations.add_gradients(step, total, weights)
-        return trunk_gradients | total, metrics
+    def gradients(self, step: int, weights: LearnerWeights) -> tuple[Weights, Metrics]:
+        """The step's supervised gradient, for its own groups, and for the trunk if the loss reaches that."""
+        groups = [*self.parameter_groups(), *(["trunk"] if self._config.reaches_trunk else [])]
+        return self._demonstrations.add_gradients(step, weights.state.zeros(*groups), weights)

@@ -22,6 +22,7 @@ from egolap.learner import returns
 from egolap.learner.returns import PerDecision
 from egolap.learner.weights import LearnerWeights
 from egolap.model.layers import Weights, scope
+from egolap.model.matmul import EXACT
 from egolap.model.weights import ParameterSpec
 from egolap.training.mesh import Mesh
 from egolap.training.state import Metrics, ParameterGroup
@@ -68,7 +69,7 @@ def loss(weights: Weights, targets: Targets) -> Float[Array, ""]:
 
 def _mlp(weights: Weights, x: Float[Array, "*members B inputs"]) -> Float[Array, "E B"]:
     for layer in range(LAYERS):
-        x = x @ weights[f"{layer}.kernel"] + weights[f"{layer}.bias"]
+        x = jnp.matmul(x, weights[f"{layer}.kernel"], precision=EXACT) + weights[f"{layer}.bias"]
         if layer < LAYERS - 1:
             x = jax.nn.silu(jax.nn.standardize(x))  # normalising keeps bootstrapped values from running away
     return x[..., 0]

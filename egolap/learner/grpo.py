@@ -68,12 +68,17 @@ class GrpoObjective(Objective[GroupBatch]):
         self._score = mesh.jit(score, out_shardings=mesh.batch)
         self._mismatch = mesh.jit(loss.sampler_mismatch, out_shardings=mesh.replicated)
         self._supervised = CoTraining(settings.supervised, metadata, mesh) if settings.supervised else None
+        self._prepared: tuple[Weights, Metrics] = {}, {}  # the step's supervised gradient
 
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         config = self._settings.optimizer
         by_updates = config.schedule_unit == "updates"
         groups = {"trunk": ParameterGroup.adamw(self._layout, config, schedule_counts_updates=by_updates)}
         return groups | self._supervised.parameter_groups() if self._supervised else groups
+
+    def prepare(self, step: int, weights: LearnerWeights) -> None:
+        if self._supervised:
+            self._prepared = self._supervised.gradients(step, weights)
 
     def gradients(self, step: int, batch: GroupBatch, weights: LearnerWeights) -> Iterator[tuple[Weights, Metrics]]:
         """One gradient for each minibatch of each epoch.
@@ -86,30 +91,39 @@ class GrpoObjective(Objective[GroupBatch]):
         if corrects_mismatch:
             later = [[self._with_own_old_logprobs(each, weights) for each in minibatch] for minibatch in later]
 
-        total, metrics = self._first_gradient(first, weights, on_policy=weights.is_on_policy or corrects_mismatch)
-        self._check_sampler(step, first, weights, metrics["sampler_mismatch"])
-        if self._supervised:
-            total, supervised_metrics = self._supervised.add_gradients(step, total, weights)
-            metrics |= supervised_metrics
-        yield total, metrics
+        on_policy = weights.is_on_policy or corrects_mismatch
+        yield self._with_supervised(step, first, weights, on_policy)
         for minibatch in later:
-            del total
-            total, metrics = self._gradient(minibatch, weights, on_policy=False)
+            total, metrics = self._gradient(weights.state.zeros("trunk"), minibatch, weights, on_policy=False)
             del metrics["sampler_mismatch"]  # by now it would measure the step's own updates
             yield total, metrics
+            del total
+
+    def _with_supervised(
+        self, step: int, minibatch: Sequence[Microbatch], weights: LearnerWeights, on_policy: bool
+    ) -> tuple[Weights, Metrics]:
+        """Adds the first minibatch's gradient to any that `prepare` has computed, and checks the sampler."""
+        supervised, supervised_metrics = self._prepared
+        self._prepared = {}, {}
+        start = {name: supervised[name] for name in self._layout if name in supervised} or weights.state.zeros("trunk")
+        total, metrics = self._first_gradient(start, minibatch, weights, on_policy)
+        self._check_sampler(step, minibatch, weights, metrics["sampler_mismatch"])
+        return supervised | total, metrics | supervised_metrics
 
     def _first_gradient(
-        self, minibatch: Sequence[Microbatch], weights: LearnerWeights, on_policy: bool
+        self, total: Weights, minibatch: Sequence[Microbatch], weights: LearnerWeights, on_policy: bool
     ) -> tuple[Weights, Metrics]:
-        return self._gradient(minibatch, weights, on_policy)
+        return self._gradient(total, minibatch, weights, on_policy)
 
     def _gradient(
-        self, minibatch: Sequence[Microbatch], weights: LearnerWeights, on_policy: bool
+        self, total: Weights, minibatch: Sequence[Microbatch], weights: LearnerWeights, on_policy: bool
     ) -> tuple[Weights, Metrics]:
+        """Adds the minibatch's gradient to `total`."""
+
         def accumulate(total: Weights, microbatch: Microbatch) -> tuple[Weights, dict[str, Array]]:
             return self._accumulate(total, weights.of_group("trunk"), weights.frozen("trunk"), microbatch, on_policy)
 
-        return sum_gradients(accumulate, weights.state.zeros("trunk"), minibatch)
+        return sum_gradients(accumulate, total, minibatch)
 
     def _check_sampler(self, step: int, minibatch: Sequence[Microbatch], weights: LearnerWeights, gap: float) -> None:
         """Stop the job if the sampler's log-probs are not those of the weights that it was given.

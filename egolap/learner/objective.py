@@ -21,6 +21,9 @@ class Objective[Batch](abc.ABC):
     def parameter_groups(self) -> dict[str, ParameterGroup]:
         """The weights that train. All others stay as they were at the start."""
 
+    def prepare(self, step: int, weights: LearnerWeights) -> None:  # noqa: B027
+        """Do any work for `gradients` that needs no batch. It is called first, while the actors make that batch."""
+
     @abc.abstractmethod
     def gradients(self, step: int, batch: Batch, weights: LearnerWeights) -> Iterator[tuple[Weights, Metrics]]:
         """Yield a gradient and its metrics for each optimiser update of the step.

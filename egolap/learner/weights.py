@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import Any
 
 from egolap import files
 from egolap.checkpoints import manifest, store
+from egolap.learner.history import History
 from egolap.model import weights as layouts
 from egolap.model.layers import Weights, scope
-from egolap.training import mesh as meshes
 from egolap.training import sync
 from egolap.training.frozen import FrozenWeights
 from egolap.training.mesh import Mesh
@@ -28,7 +29,7 @@ class LearnerWeights:
     ) -> None:
         """`on_host` keeps the published versions in host memory, from where they are sent to other processes."""
         assert setup.start is not None
-        self._mesh, self._precision, self._on_host, self._staleness = mesh, setup.precision, on_host, staleness
+        self._mesh, self._precision = mesh, setup.precision
         specs = {name: tensor for group in groups.values() for name, tensor in group.specs.items()}
         self._published = [name for group in groups.values() if group.publish for name in group.specs]
 
@@ -40,16 +41,17 @@ class LearnerWeights:
         trainable = latest.read(specs.keys() - self._added.keys(), mesh.sharding, "float32")
 
         saved: Weights = {}
-        self.versions: list[sync.Version] = []
+        earlier: list[sync.Version] = []
         if setup.resume:
             state = store.Stored(files.path(setup.resume) / manifest.STATE)
             stale = {name for name in state.arrays if name.startswith(f"{STALE}.")}
             saved = state.read(state.arrays.keys() - stale, mesh.sharding)
-            self.versions = _stale_versions(scope(state.read(stale), STALE), setup.precision)
+            earlier = _stale_versions(scope(state.read(stale), STALE), setup.precision)
         trainable |= scope(saved, ADDED) or mesh.shard_weights(layouts.initialise(self._added, setup.seed))
 
         self.state = TrainState(groups, trainable, saved, mesh)
         self.trainable = cast(trainable, setup.precision)
+        self.history = History(earlier, staleness, on_host)
         self.publish(manifest.Checkpoint.open(setup.resume).step if setup.resume else 0)
 
     def of_group(self, group: str) -> Weights:
@@ -78,11 +80,11 @@ class LearnerWeights:
     @property
     def is_on_policy(self) -> bool:
         """Whether this step's rollouts were sampled from the weights with which the step begins."""
-        return len(self.versions) == 1
+        return len(self.history.versions) == 1
 
     def sampled(self) -> Weights:
         """The published weights that this step's rollouts were sampled from."""
-        return self._mesh.shard_weights(self.versions[0].tensors)
+        return self._mesh.shard_weights(self.history.versions[0].result().tensors)
 
     def apply(self, gradients: Weights, step: int) -> Metrics:
         """Make one optimiser update."""
@@ -91,14 +93,12 @@ class LearnerWeights:
         self.trainable = self.trainable | cast({name: masters[name] for name in gradients}, self._precision)
         return metrics
 
-    def publish(self, step: int) -> None:
-        """Keep the present weights as version `step`, and drop any version that no later step samples from."""
-        tensors: dict[str, Any] = {name: self.trainable[name] for name in self._published}
-        if self._on_host:
-            tensors = {name: meshes.gather(tensor) for name, tensor in tensors.items()}
+    def publish(self, step: int, send: bool = False) -> None:
+        """Keep the present weights as version `step`; see `History.add`."""
+        tensors = {name: self.trainable[name] for name in self._published}
         if self._precision == "float32":  # these are the master weights, which the next update overwrites
             tensors = {name: tensor.copy() for name, tensor in tensors.items()}
-        self.versions = [*self.versions, sync.Version(step, tensors)][-1 - self._staleness :]
+        self.history.add(step, tensors, send)
 
     def for_checkpoint(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The whole model with its adapters merged, and all else that an exact resume needs."""
@@ -107,7 +107,7 @@ class LearnerWeights:
         model = {name: weight for name, weight in merged.items() if name not in self._added}
         state: dict[str, Any] = self.state.optimizer_arrays()
         state |= {f"{ADDED}.{name}": masters[name] for name in self._added}
-        for version in self.versions[:-1]:
+        for version in map(Future.result, self.history.versions[:-1]):
             state |= {f"{STALE}.{version.number}.{name}": tensor for name, tensor in version.tensors.items()}
         return model, state
 

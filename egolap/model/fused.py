@@ -4,6 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from egolap.errors import UserError
+from egolap.model.matmul import EXACT
+
 ENABLED = jax.make_user_context(default_value=False)  # part of the key under which JAX caches a trace
 ALIGNMENT = 8  # cuDNN's backward pass wants lengths that are even, at the least
 
@@ -62,5 +65,12 @@ def _kernel(
         # A padding query sees what the last real one does, and no query sees a padding key.
         mask = jnp.pad(mask, [(0, 0), (0, -n % ALIGNMENT), (0, 0)], "edge")
         mask = jnp.pad(mask, [(0, 0), (0, 0), (0, -m % ALIGNMENT)])[:, None]
-    on_gpu = jax.default_backend() == "gpu" and queries.dtype == jnp.bfloat16
-    return jax.nn.dot_product_attention(q, k, v, mask=mask, implementation="cudnn" if on_gpu else "xla")[:, :n]
+    if jax.default_backend() != "gpu" or queries.dtype != jnp.bfloat16:
+        with jax.default_matmul_precision(EXACT):
+            return jax.nn.dot_product_attention(q, k, v, mask=mask, implementation="xla")[:, :n]
+    try:
+        return jax.nn.dot_product_attention(q, k, v, mask=mask, implementation="cudnn")[:, :n]
+    except NotImplementedError as error:  # above all for heads over 128 wide, as PaliGemma's, on a GPU before Hopper
+        raise UserError(
+            f"cuDNN's fused attention refuses this model on this GPU ({error}); set attention=plain"
+        ) from None

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from egolap.config.model import PAD
 from egolap.model.layers import Weights, linear
+from egolap.model.matmul import EXACT
 
 SHARPNESS = 8.0  # the inverse temperature of the spatial softmax
 MIXING_GAIN = 4.0  # so that the words' tables, which start at zero, learn as fast as the kernels
@@ -22,7 +23,8 @@ def encode(
 ) -> Float[Array, "B C K D"]:
     """Encodes pixels in [-1, 1] as K tokens for each image."""
     found = moments(weights["colours"].astype(jnp.float32), images)
-    mixed = jnp.einsum("bjk,bckm->bcjm", mixing_matrix(weights["word_mixing"].astype(jnp.float32), instruction), found)
+    mixing = mixing_matrix(weights["word_mixing"].astype(jnp.float32), instruction)
+    mixed = jnp.einsum("bjk,bckm->bcjm", mixing, found, precision=EXACT)
     return linear(weights, "keypoints", mixed)
 
 
@@ -39,7 +41,7 @@ def moments(colours: Float[Array, "K 3"], images: Float[Array, "B C S S 3"]) -> 
     # Three products fuse with the exponential, where a matmul over so short an axis would be a slow pass of its own.
     logits = SHARPNESS * sum(colours[None, :, channel, None] * planes[:, None, channel] for channel in range(3))
     peak = jax.lax.stop_gradient(jnp.max(logits, axis=-1, keepdims=True))
-    sums = jnp.exp(logits - peak).reshape(-1, size * size) @ monomials
+    sums = jnp.matmul(jnp.exp(logits - peak).reshape(-1, size * size), monomials, precision=EXACT)
 
     mean_x, mean_y, mean_xx, mean_yy, mean_xy = (sums[:, 1:] / sums[:, :1]).T
     deviation_x = jnp.sqrt(jnp.maximum(mean_xx - mean_x**2, 0) + LEAST_VARIANCE)

@@ -38,7 +38,8 @@ def linear(weights: Weights, name: str, x: Float[Array, "*shape in"]) -> Float[A
     rows = x.reshape(-1, x.shape[-1])
     y = matmul(rows, weights[f"{name}.kernel"]).astype(x.dtype)
     if f"{name}.lora_a" in weights:
-        y += rows @ weights[f"{name}.lora_a"] @ weights[f"{name}.lora_b"]
+        low_rank = matmul(rows, weights[f"{name}.lora_a"]).astype(x.dtype)
+        y += matmul(low_rank, weights[f"{name}.lora_b"]).astype(x.dtype)
     if f"{name}.bias" in weights:
         y += weights[f"{name}.bias"]
     return _shard_by_batch(y).reshape(*x.shape[:-1], -1)

@@ -13,6 +13,8 @@ from jaxtyping import Array, Float
 
 from egolap import process
 
+EXACT = "highest"  # or float32 would be multiplied in bfloat16 on a TPU, and in TF32 on a GPU
+
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def matmul(
@@ -25,7 +27,9 @@ def matmul(
 def _product(x: Array, y: Array, transposed: bool = False) -> Array:
     subscripts = "...mk,...nk->...mn" if transposed else "...mk,...kn->...mn"
     product = functools.partial(jnp.einsum, subscripts, preferred_element_type=jnp.float32)
-    if x.dtype == jnp.float32 or process.cpu_has_bfloat16():
+    if jnp.result_type(x, y) == jnp.float32:
+        return product(x, y, precision=EXACT)
+    if process.cpu_has_bfloat16():
         return product(x, y)
     # Emulating bfloat16 takes up to four times as long as float32, which holds the same products exactly.
     return platform_dependent(

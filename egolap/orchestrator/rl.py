@@ -3,14 +3,15 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from egolap import files, wire
 from egolap.algorithms.base import Algorithm, RunContext
 from egolap.checkpoints.manifest import Checkpoint, ModelMetadata
 from egolap.cluster import ray_backend
-from egolap.cluster.fleet import Fleet, FleetSpec, WorkItem
+from egolap.cluster.fleet import POLL_SECONDS, Fleet, FleetSpec, WorkItem
 from egolap.cluster.workers import Backend, Role
 from egolap.config.jobs import RlConfig
 from egolap.data.mixture import Mixture
@@ -20,12 +21,15 @@ from egolap.learner.learner import Learner
 from egolap.orchestrator.job import Job
 from egolap.orchestrator.opening import OpenRun, Requirements, open_run
 from egolap.orchestrator.selection import Selection
-from egolap.orchestrator.versions import Versions
+from egolap.orchestrator.versions import Versions, WeightBroadcast
 from egolap.runs.code_digest import code_digest
 from egolap.runs.folder import Row, RunFolder
 from egolap.runs.status import status
 from egolap.training.mesh import reserve_cpu_devices
 from egolap.training.setup import LearnerSetup
+from egolap.training.sync import WeightUpdate
+
+Requested = tuple[WeightBroadcast, list[WorkItem]]  # a step's work, and the weights that it is done with
 
 
 def train(
@@ -96,7 +100,8 @@ class RlJob(Job):
         self._fleet = Fleet(backend, config.cluster, spec)
         self._recorder = ThreadPoolExecutor(1)
         self._versions = Versions(backend, config.fleet.staleness)
-        self._requested: dict[int, tuple[int, list[WorkItem]]] = {}  # by step, with the version that is sampled
+        self._publisher = ThreadPoolExecutor(1)  # fetches each version in turn, and queues the work that waits for it
+        self._requested: dict[int, Future[Requested]] = {}  # by step
 
     @classmethod
     @contextlib.contextmanager
@@ -119,6 +124,7 @@ class RlJob(Job):
     def close(self) -> None:
         self._fleet.close()
         self._recorder.shutdown()
+        self._publisher.shutdown(cancel_futures=True)
         self._algorithm.close()
 
     def learner_role(self, setup: LearnerSetup) -> Role:
@@ -130,53 +136,67 @@ class RlJob(Job):
 
     def begin(self, step: int) -> None:
         staleness = self.config.fleet.staleness
+        futures.wait(self._requested.values())  # those of a lost learner, which fail
         self._fleet.clear()
-        self._requested = {}
         self._versions = Versions(self.backend, staleness)
         for update in self.learner.call("versions"):
             self._versions.publish(update)
-        for later in range(step + 1, step + 2 + staleness):
-            self._request(later)
+        self._requested = {
+            later: self._publisher.submit(self._queue, later, self._requests(later))
+            for later in range(step + 1, step + 2 + staleness)
+        }
 
     def step(self, step: int) -> Row:
-        version, items = self._requested.pop(step)
         started = time.monotonic()
+        self.learner.call("prepare", step)
+        prepared = time.monotonic()
+        sampled, items = self._wait_for(self._requested.pop(step))
         results = self._fleet.gather(items, self.heartbeat)
         gathered = time.monotonic()
-        experience = self._algorithm.experience(step, version, results)
+        experience = self._algorithm.experience(step, sampled.number, results)
         scored = time.monotonic()
 
-        recording = self._recorder.submit(experience.record)
+        later = step + 1 + self.config.fleet.staleness
+        meanwhile = self._recorder.submit(lambda: (experience.record(), self._requests(later)))
         try:
-            metrics, update = self.learner.call("update", step, self.backend.share(experience.batch))
+            metrics = self.learner.call("update", step, self.backend.share(experience.batch))
         finally:
-            recorded = recording.result()  # also if the learner is lost, so that no late write follows the rewind
-        learnt = time.monotonic()
-
-        self._versions.publish(update)
-        self._request(step + 1 + self.config.fleet.staleness)
+            recorded, requests = meanwhile.result()  # also if the learner is lost, so that no write follows the rewind
+        fetch = self.learner.later("published", step)
+        self._requested[later] = self._publisher.submit(self._publish, fetch, later, requests)
         costs = {
-            "wait_seconds": gathered - started,
+            "wait_seconds": gathered - prepared,
             "reward_seconds": scored - gathered,
-            "learn_seconds": learnt - scored,
+            "learn_seconds": prepared - started + time.monotonic() - scored,
             "actor_seconds": sum(item.seconds for item in items),
-            "sync_bytes": sum(tensor.nbytes for tensor in update.tensors.values()),
+            "sync_bytes": sampled.size,
         }
         return recorded | metrics | costs
 
     def validate(self, step: int) -> Measures:
         def ask_actors(method: Callable[..., Any], requests: Sequence[Any]) -> list[Any]:
             # No heartbeat: the update is applied, so a signal must wait until the step has its row in the log.
-            return self._fleet.gather(self._fleet.submit(method, requests, self._versions.at_least(step), urgent=True))
+            weights, _ = self._requested[step + 1 + self.config.fleet.staleness].result()
+            return self._fleet.gather(self._fleet.submit(method, requests, weights, urgent=True))
 
         return self._algorithm.validate(ask_actors)
 
     def processes(self) -> list[dict[str, Any]]:
         return [*super().processes(), *self._algorithm.processes(), *self._fleet.processes()]
 
-    def _request(self, step: int) -> None:
-        """Queue a step's rollouts, as soon as the weights for them exist."""
-        if step <= self.config.steps:
-            weights = self._versions.at_least(self.config.fleet.sampled_version(step))
-            items = self._fleet.submit(self._actor.cls.rollout, self._algorithm.requests(step), weights)
-            self._requested[step] = weights.number, items
+    def _requests(self, step: int) -> Sequence[Any]:
+        return self._algorithm.requests(step) if step <= self.config.steps else []
+
+    def _publish(self, fetch: Callable[[], WeightUpdate], step: int, requests: Sequence[Any]) -> Requested:
+        """Fetch the learner's next version, and queue the requests of the step that samples from it."""
+        self._versions.publish(fetch())
+        return self._queue(step, requests)
+
+    def _queue(self, step: int, requests: Sequence[Any]) -> Requested:
+        weights = self._versions.at_least(self.config.fleet.sampled_version(step))
+        return weights, self._fleet.submit(self._actor.cls.rollout, requests, weights)
+
+    def _wait_for(self, requested: Future[Requested]) -> Requested:
+        while futures.wait([requested], POLL_SECONDS).not_done:
+            self.heartbeat()
+        return requested.result()

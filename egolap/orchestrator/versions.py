@@ -22,26 +22,24 @@ class WeightBroadcast:
         self, backend: Backend, thread: ThreadPoolExecutor, update: WeightUpdate, previous: "WeightBroadcast | None"
     ) -> None:
         self.number = update.version
+        self.size = sum(tensor.nbytes for tensor in update.tensors.values())
         # A number does not identify weights: after a rollback it is used again, and a replay may not be bit-exact.
         self.id = uuid.uuid4()
         self._backend = backend
         self._base_id = previous.id if previous and update.base is not None else None
-        self._message = thread.submit(backend.share, update)
-        self._whole: Future[sync.Version] = thread.submit(_rebuild, update, previous._whole if previous else None)
+        self._message = backend.share(update)
+        base = previous._whole.result() if previous else None  # so that no backlog of versions builds up
+        self._whole: Future[sync.Version] = thread.submit(sync.decode, update, base)
 
     def message(self, loaded: Hashable | None) -> Any:
         """What brings an actor to this version from the one whose id is `loaded`."""
         if self._base_id is None or self._base_id == loaded:
-            return self._message.result()
+            return self._message
         return self._whole_message
 
     @functools.cached_property
     def _whole_message(self) -> Any:
         return self._backend.share(sync.encode(self._whole.result()))
-
-
-def _rebuild(update: WeightUpdate, previous: Future[sync.Version] | None) -> sync.Version:
-    return sync.decode(update, previous.result() if previous else None)
 
 
 class Versions:

@@ -12,13 +12,14 @@ from jax.sharding import NamedSharding
 
 from egolap import process, wire
 from egolap.config.hardware import RoleConfig
-from egolap.errors import TooLargeError, UserError
+from egolap.errors import DeviceError, TooLargeError, UserError
 from egolap.model import fused
 from egolap.training.setup import LearnerSetup
 
 AXES = ("data", "fsdp")
 AXIS_TYPES = (jax.sharding.AxisType.Auto,) * len(AXES)  # the compiler lays out what lies between inputs and outputs
 SMALLEST_SHARDED = 4096  # elements; smaller tensors are replicated
+DIGEST_BYTES = 128  # room for an array's digest, which has its type and shape too
 # On square attention, XLA's CPU kernels for a matmul with its neighbours are slower than the two apart.
 UNFUSED_MATMULS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
@@ -55,13 +56,16 @@ class Mesh:
         platform = None if role.device == "auto" else role.device
         try:
             by_host = [jax.local_devices(host, platform)[: role.devices] for host in range(hosts)]
-        except RuntimeError:
-            raise UserError(f"{name}.device is {role.device}, but JAX finds none; check the JAX install") from None
+        except RuntimeError as error:
+            cause = str(error).strip().splitlines()[0]
+            raise DeviceError(
+                f"{name}.device is {role.device}, but JAX cannot open it: {cause}; run `egolap doctor`"
+            ) from error
         devices = [device for host in by_host for device in host]
         if len(devices) < hosts * role.devices:
             raise UserError(f"{name}.devices is {role.devices}, but JAX finds {len(by_host[0])}; lower it")
         fsdp = fsdp or len(devices)
-        grid = mesh_utils.create_device_mesh((len(devices) // fsdp, fsdp), devices)
+        grid = mesh_utils.create_device_mesh((len(devices) // fsdp, fsdp), devices, allow_split_physical_axes=True)
         return cls(jax.sharding.Mesh(grid, AXES, AXIS_TYPES), role.attention)
 
     @classmethod
@@ -151,13 +155,27 @@ def _pad_to_largest(array: np.ndarray, shapes_by_host: np.ndarray) -> np.ndarray
     return np.pad(array, [(0, missing) for missing in shapes_by_host.max(axis=0) - array.shape])
 
 
+def replicate(array: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
+    """Starts to bring the whole array within every host's reach. Reading the result involves no other host."""
+    if isinstance(array, np.ndarray) or array.is_fully_addressable or array.is_fully_replicated:
+        return array
+    return jax.device_put(array, NamedSharding(array.sharding.mesh, jax.P()))
+
+
 def gather(array: jax.Array | np.ndarray) -> np.ndarray:
     """The whole array, on every host."""
-    if isinstance(array, np.ndarray) or array.is_fully_addressable or array.is_fully_replicated:
-        return np.asarray(array)
-    return multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(replicate(array))
 
 
 def digest(weights: Mapping[str, jax.Array | np.ndarray]) -> str:
-    """`wire.digest` of sharded weights, with one tensor at a time on the host."""
-    return wire.combine({name: wire.array_digest(gather(weights[name])) for name in sorted(weights)})
+    """`wire.digest` of sharded weights. The hosts take the tensors in turn, so that each reads only its share."""
+    names, hosts = sorted(weights), jax.process_count()
+    digests = np.zeros((len(names), DIGEST_BYTES), np.uint8)
+    for index, name in enumerate(names):
+        whole = jax.block_until_ready(replicate(weights[name]))  # one at a time, to bound the memory
+        if index % hosts == jax.process_index():
+            text = wire.array_digest(np.asarray(whole)).encode()
+            digests[index, : len(text)] = list(text)
+    if hosts > 1:
+        digests = multihost_utils.process_allgather(digests).max(axis=0)
+    return wire.combine({name: bytes(row).rstrip(b"\0").decode() for name, row in zip(names, digests, strict=True)})

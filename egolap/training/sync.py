@@ -1,13 +1,18 @@
 """Weights in transit: lossless deltas, checked by digest."""
 
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 import zstandard
 
-from egolap import wire
+from egolap import process, wire
 from egolap.errors import JobError
 from egolap.model.weights import HostWeights
+
+BLOCK = 1 << 19  # elements
+THREADED_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -30,14 +35,14 @@ class WeightUpdate:
 
 def encode(new: Version, base: Version | None = None) -> WeightUpdate:
     """Pack a version. Each tensor travels as a delta against `base` if that is smaller, and otherwise whole."""
-    digest = wire.digest(new.tensors)
+    digest = _digest(new.tensors)
     if base is None:
         return WeightUpdate(version=new.number, digest=digest, base=None, tensors=new.tensors)
-    tensors = {}
-    for name, tensor in new.tensors.items():
-        delta = _delta(tensor, base.tensors[name])
-        tensors[name] = delta if delta.nbytes < tensor.nbytes else tensor
-    return WeightUpdate(version=new.number, digest=digest, base=base.number, tensors=tensors)
+
+    def smaller(name: str) -> np.ndarray:
+        return min(new.tensors[name], _delta(new.tensors[name], base.tensors[name]), key=lambda each: each.nbytes)
+
+    return WeightUpdate(version=new.number, digest=digest, base=base.number, tensors=_for_each(smaller, new.tensors))
 
 
 def in_process(new: Version) -> WeightUpdate:
@@ -51,12 +56,23 @@ def decode(update: WeightUpdate, loaded: Version | None) -> Version:
     if update.base is not None:
         if loaded is None or loaded.number != update.base:
             raise JobError(f"weights {update.version} came as a delta against {update.base}, which is not loaded")
-        for name, tensor in update.tensors.items():
-            if tensor.dtype == np.uint8:
-                tensors[name] = _patch(loaded.tensors[name], tensor)
-    if update.digest is not None and wire.digest(tensors) != update.digest:
+        deltas = {name: tensor for name, tensor in tensors.items() if tensor.dtype == np.uint8}
+        tensors |= _for_each(lambda name: _patch(loaded.tensors[name], deltas[name]), deltas)
+    if update.digest is not None and _digest(tensors) != update.digest:
         raise JobError(f"weights {update.version} do not match the learner's digest")
     return Version(update.version, tensors)
+
+
+def _for_each[T](function: Callable[[str], T], tensors: HostWeights) -> dict[str, T]:
+    """Calls `function` with each tensor's name, on all cores if there is enough to do."""
+    if sum(tensor.nbytes for tensor in tensors.values()) < THREADED_BYTES:
+        return {name: function(name) for name in tensors}
+    with ThreadPoolExecutor(process.cores()) as threads:
+        return dict(zip(tensors, threads.map(function, tensors), strict=True))
+
+
+def _digest(tensors: HostWeights) -> str:
+    return wire.combine(_for_each(lambda name: wire.array_digest(tensors[name]), tensors))
 
 
 def _delta(new: np.ndarray, old: np.ndarray) -> np.ndarray:
@@ -65,19 +81,26 @@ def _delta(new: np.ndarray, old: np.ndarray) -> np.ndarray:
     A small step changes a float's bits by a small integer. Zigzag coding keeps it small whatever its sign, and
     splitting into byte planes puts the zeros together.
     """
-    change = _bits(new) - _bits(old)
-    zigzag = (change << 1) ^ (change >> (8 * new.itemsize - 1))
-    planes = wire.raw(wire.raw(zigzag).reshape(-1, new.itemsize).T)
-    return np.frombuffer(zstandard.ZstdCompressor(level=1, threads=-1).compress(planes.data), np.uint8)
+    compressor, parts = zstandard.ZstdCompressor(level=1).compressobj(new.nbytes), []
+    for ours, theirs in zip(_blocks(new), _blocks(old), strict=True):
+        change = ours - theirs
+        zigzag = (change << 1) ^ (change >> (8 * new.itemsize - 1))
+        parts += [compressor.compress((zigzag >> 8 * plane).astype(np.uint8).data) for plane in range(new.itemsize)]
+    return np.frombuffer(b"".join([*parts, compressor.flush()]), np.uint8)
 
 
 def _patch(old: np.ndarray, delta: np.ndarray) -> np.ndarray:
     """The inverse of `_delta`."""
-    planes = np.frombuffer(zstandard.decompress(delta.data), np.uint8).reshape(old.itemsize, -1)
-    zigzag = np.stack(list(planes), axis=1).reshape(-1).view(f"u{old.itemsize}")
-    change = ((zigzag >> 1) ^ -(zigzag & 1)).view(f"i{old.itemsize}")
-    return (_bits(old) + change).view(old.dtype).reshape(old.shape)
+    new, planes = np.empty(old.shape, old.dtype), zstandard.ZstdDecompressor().stream_reader(delta.data)
+    for ours, theirs in zip(_blocks(new), _blocks(old), strict=True):
+        zigzag = np.zeros(len(ours), f"u{old.itemsize}")
+        for plane in range(old.itemsize):
+            zigzag |= np.frombuffer(planes.read(len(ours)), np.uint8).astype(zigzag.dtype) << 8 * plane
+        np.add(theirs, ((zigzag >> 1) ^ -(zigzag & 1)).view(ours.dtype), out=ours)
+    return new
 
 
-def _bits(tensor: np.ndarray) -> np.ndarray:
-    return wire.raw(tensor).view(f"i{tensor.itemsize}")
+def _blocks(tensor: np.ndarray) -> Iterator[np.ndarray]:
+    """A tensor's bits as integers, in blocks that stay in the cache."""
+    bits = wire.raw(tensor).view(f"i{tensor.itemsize}")
+    return (bits[start : start + BLOCK] for start in range(0, len(bits), BLOCK))

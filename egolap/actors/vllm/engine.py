@@ -84,6 +84,7 @@ class Engine:
             max_model_len=longest,
             max_num_seqs=min(MAX_SEQUENCES, settings.request_size * settings.sampling.group_size),
             max_num_batched_tokens=min(PREFILLS, settings.request_size) * longest + MAX_SEQUENCES,
+            gpu_memory_utilization=0.05,  # only what must be free at the start; vLLM's 0.92 leaves JAX no room
             kv_cache_memory_bytes=int(settings.sampling.cache_gib * 2**30),
             disable_log_stats=True,
         )

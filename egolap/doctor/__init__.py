@@ -1,0 +1,1 @@
+"""`egolap doctor`: checks that a machine, or a cluster, runs egolap rightly."""
