@@ -24,7 +24,7 @@ class Evaluator:
         """Compute each observation's served chunk, flow loss and completions."""
         replica = self._replica
         generators = [rng.generator(SEED, rng.Stream.EVALUATION, 0, index) for index in request.indices]
-        inputs = replica.concatenate([replica.observe(batch) for batch in replica.device_batches(request.observations)])
+        inputs = replica.observe(replica.batch(request.observations))
         prefix = replica.encode(replica.current("trunk"), inputs)
 
         draws = [expert.draw_flow(replica.metadata.model.expert, generator) for generator in generators]

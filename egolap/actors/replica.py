@@ -48,17 +48,15 @@ class Replica(ActorWeights):
             lambda starts, *arguments: decode(*arguments, automaton=self.automaton, starts=starts)
         )
 
-    def device_batches(
+    def batch(
         self, observations: Sequence[Observation], prompts: Sequence[list[int]] | None = None
-    ) -> list[ObservationBatch]:
-        """The observations in batches with one for each device. So an observation's features never depend on others."""
+    ) -> ObservationBatch:
+        """The observations as arrays, filled to a whole request."""
         batch = self.processor.batch(observations, prompt_length=self.settings.prompt_length, prompts=prompts)
-        if self._features:
-            batch = self._features.attach(batch)
-        return split_rows(self.fill(batch), self.mesh.size)
+        return self.fill(self._features.attach(batch) if self._features else batch)
 
     def observe(self, batch: ObservationBatch, reference: bool = False) -> trunk.PrefixInputs:
-        """Run the latest vision encoder, or the `reference`'s, on one of `device_batches`."""
+        """Run the latest vision encoder, or the `reference`'s."""
         weights = self.reference("vision") if reference else self.current("vision")
         return self._observe(weights, *self.mesh.shard_batch(batch))
 

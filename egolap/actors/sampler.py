@@ -52,10 +52,11 @@ class Sampler:
         """Sample one group of completions for each observation."""
         replica = self._replica
         prompts = [replica.processor.prompt(observation) for observation in request.observations]
-        batches = replica.device_batches(request.observations, prompts)
-        frozen = [self._frozen_pass(batch, request.cacheable) for batch in batches]
+        batch = replica.batch(request.observations, prompts)
+        # With one observation for each device, so that what is cached never depends on the others.
+        frozen = [self._frozen_pass(part, request.cacheable) for part in split_rows(batch, replica.mesh.size)]
         if replica.trained("vision"):
-            inputs = replica.concatenate([replica.observe(batch) for batch in batches])
+            inputs = replica.observe(batch)
         else:
             inputs = replica.concatenate([each.inputs for each in frozen])
         features = self._features(request, inputs)
@@ -118,7 +119,7 @@ class Sampler:
     def _reference_logprobs(
         self, prefixes: Sequence[trunk.Prefix], decoded: decoding.Decoded
     ) -> Float[np.ndarray, "B G T"]:
-        """Score completions under the starting weights, given a prefix for each of the replica's device batches.
+        """Score completions under the starting weights, given the prefixes of `_frozen_pass`.
 
         No more go together than in the learner, since observations that go together wait for the longest.
         """

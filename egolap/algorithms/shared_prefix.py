@@ -16,6 +16,7 @@ from egolap.learner.grpo import GrpoObjective, GrpoSettings
 from egolap.learner.weights import LearnerWeights
 from egolap.model import trunk
 from egolap.model.layers import Weights
+from egolap.rollouts import GroupBatch
 from egolap.training.mesh import Mesh
 from egolap.training.state import Metrics, sum_gradients
 
@@ -50,6 +51,9 @@ class SharingObjective(GrpoObjective):
     def __init__(self, settings: SharingSettings, metadata: ModelMetadata, mesh: Mesh) -> None:
         super().__init__(settings.grpo, metadata, mesh)
         self._handover: Handover = settings.handover
+
+    def _arranged(self, batch: GroupBatch, members: list[int]) -> list[int]:
+        return members  # as the sampler batched them
 
     def _first_gradient(
         self, total: Weights, minibatch: Sequence[Microbatch], weights: LearnerWeights, on_policy: bool

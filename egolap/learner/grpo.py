@@ -22,7 +22,7 @@ from egolap.learner.weights import LearnerWeights
 from egolap.model import tree, trunk
 from egolap.model.layers import Weights
 from egolap.model.weights import trained_by_grpo
-from egolap.rollouts import GroupBatch
+from egolap.rollouts import Completions, GroupBatch
 from egolap.training.mesh import Mesh
 from egolap.training.state import Metrics, ParameterGroup, sum_gradients
 
@@ -153,7 +153,7 @@ class GrpoObjective(Objective[GroupBatch]):
         """A minibatch in parts of one shape, on the devices. A short part is filled with groups of no weight."""
         size, parts = self._microbatch_size, []
         rows = np.array(self._mesh.local_rows(size))
-        for members in padding.batches(minibatch.tolist(), size):
+        for members in padding.batches(self._arranged(batch, minibatch.tolist()), size):
             chosen = np.array(padding.repeat_last(members, size))[rows]
             local = gradients.assemble(
                 [batch.groups[index] for index in chosen],
@@ -168,9 +168,21 @@ class GrpoObjective(Objective[GroupBatch]):
             parts.append(self._mesh.shard_batch(local))
         return parts
 
+    def _arranged(self, batch: GroupBatch, members: list[int]) -> list[int]:
+        """Puts groups with trees of like size next to each other, since a microbatch runs as long as its largest."""
+        if self._microbatch_size == 1:
+            return members
+        return sorted(members, key=lambda index: -_distinct_tokens(batch.groups[index].completions))
+
     def _with_own_old_logprobs(self, microbatch: Microbatch, weights: LearnerWeights) -> Microbatch:
         own = self._logprobs(weights.frozen("trunk") | weights.trainable, microbatch)
         return microbatch._replace(tokens=microbatch.tokens._replace(old_logprobs=own))
 
     def _logprobs(self, weights: Weights, microbatch: Microbatch) -> Float[Array, "B G T"]:
         return self._score(weights, self._encode(weights, microbatch.inputs), microbatch.tree)
+
+
+def _distinct_tokens(completions: Completions) -> int:
+    """Counts the tokens of a group's distinct completions, which is about the size of its tree."""
+    lengths = dict(zip(map(bytes, completions.tokens), completions.lengths.tolist(), strict=True))
+    return sum(lengths.values())

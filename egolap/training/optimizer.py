@@ -1,6 +1,7 @@
 """The optimiser as an optax chain, and its learning-rate schedule."""
 
-import jax
+import collections
+
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
@@ -10,6 +11,7 @@ from egolap.model.layers import Weights
 
 FINAL_RATE = 0.05  # of the peak
 MATRICES = (".kernel", ".lora_a", ".lora_b")
+LARGEST_STACKED = 1 << 18  # elements; small matrices of one shape share their matmuls, for the price of a copy
 ADAM_RMS = 0.2  # the usual size of an element of Adam's step
 
 
@@ -43,8 +45,16 @@ def _second_of_lora_pairs(weights: Weights) -> dict[str, bool]:
 
 def _orthogonalise(updates: Weights, _: Weights | None) -> Weights:
     """Muon (Jordan et al., 2024): make each matrix's singular values about equal, at the size of Adam's steps."""
-    kernels = {name: update for name, update in updates.items() if name.endswith(MATRICES)}
-    axes = dict.fromkeys(kernels, optax.contrib.MuonDimensionNumbers())
+    alike = collections.defaultdict(list)
+    for name, update in updates.items():
+        if name.endswith(MATRICES):
+            alike[update.shape if update.size <= LARGEST_STACKED else name].append(name)
+    stacks = [jnp.stack([updates[name] for name in names]) for names in alike.values()]
+    axes = [optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)] * len(stacks)
     muon = optax.contrib.scale_by_muon(beta=0, nesterov=False, weight_dimension_numbers=axes)
-    orthogonal, _ = muon.update(kernels, muon.init(kernels))
-    return updates | jax.tree.map(lambda each: ADAM_RMS * max(each.shape) ** 0.5 * each, orthogonal)
+    stacks, _ = muon.update(stacks, muon.init(stacks))
+    return updates | {
+        name: ADAM_RMS * max(matrix.shape) ** 0.5 * matrix
+        for names, stack in zip(alike.values(), stacks, strict=True)
+        for name, matrix in zip(names, stack, strict=True)
+    }

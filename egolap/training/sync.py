@@ -1,5 +1,6 @@
 """Weights in transit: lossless deltas, checked by digest."""
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -76,27 +77,35 @@ def _digest(tensors: HostWeights) -> str:
 
 
 def _delta(new: np.ndarray, old: np.ndarray) -> np.ndarray:
-    """Compress the difference between two tensors' bits.
+    """Compress the difference between two tensors' bits: for each block, which elements changed, and by how much.
 
-    A small step changes a float's bits by a small integer. Zigzag coding keeps it small whatever its sign, and
-    splitting into byte planes puts the zeros together.
+    A small step leaves most bfloat16 weights as they were, and changes the others' bits by a small integer. Zigzag
+    coding keeps that small whatever its sign, and splitting into byte planes puts the zeros together.
     """
-    compressor, parts = zstandard.ZstdCompressor(level=1).compressobj(new.nbytes), []
+    compressor, parts = zstandard.ZstdCompressor(level=1).compressobj(), []
     for ours, theirs in zip(_blocks(new), _blocks(old), strict=True):
-        change = ours - theirs
+        changed = ours != theirs
+        change = (ours - theirs).take(np.flatnonzero(changed))
         zigzag = (change << 1) ^ (change >> (8 * new.itemsize - 1))
-        parts += [compressor.compress((zigzag >> 8 * plane).astype(np.uint8).data) for plane in range(new.itemsize)]
+        planes = [(zigzag >> 8 * plane).astype(np.uint8) for plane in range(new.itemsize)]
+        for part in (np.packbits(changed), *planes):  # each with its own statistics
+            parts += [compressor.compress(part.data), compressor.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)]
     return np.frombuffer(b"".join([*parts, compressor.flush()]), np.uint8)
 
 
 def _patch(old: np.ndarray, delta: np.ndarray) -> np.ndarray:
     """The inverse of `_delta`."""
-    new, planes = np.empty(old.shape, old.dtype), zstandard.ZstdDecompressor().stream_reader(delta.data)
-    for ours, theirs in zip(_blocks(new), _blocks(old), strict=True):
-        zigzag = np.zeros(len(ours), f"u{old.itemsize}")
+    new, stream = np.array(old, order="C"), zstandard.ZstdDecompressor().stream_reader(delta.data)
+
+    def read(count: int) -> np.ndarray:
+        return np.frombuffer(stream.read(count), np.uint8)
+
+    for block in _blocks(new):
+        changed = np.flatnonzero(np.unpackbits(read(math.ceil(len(block) / 8))).view(bool))
+        zigzag = np.zeros(len(changed), f"u{old.itemsize}")
         for plane in range(old.itemsize):
-            zigzag |= np.frombuffer(planes.read(len(ours)), np.uint8).astype(zigzag.dtype) << 8 * plane
-        np.add(theirs, ((zigzag >> 1) ^ -(zigzag & 1)).view(ours.dtype), out=ours)
+            zigzag |= read(len(changed)).astype(zigzag.dtype) << 8 * plane
+        block[changed] += ((zigzag >> 1) ^ -(zigzag & 1)).view(block.dtype)
     return new
 
 
