@@ -1,5 +1,7 @@
+import json
+
 import pytest
-from commands import here
+from commands import egolap, here
 
 from egolap import plan
 from egolap.bench.workloads import SMALL
@@ -26,3 +28,9 @@ def test_bfloat16_is_checked_against_float32():
     job = ["bench", "one-camera", "--observations", 1, "--updates", 1, "sampling.group_size=2", "precision=bfloat16"]
     result = here(*job, "learner.attention=fused")
     assert 0 < result["bfloat16_gap_plain"] < 0.02 and 0 < result["bfloat16_gap_fused"] < 0.02
+
+
+@pytest.mark.long
+def test_one_of_four_hosts_reads_back_only_its_quarter_of_a_save():
+    result = json.loads(egolap("bench", "save", "layers=1", "--json").stdout)
+    assert result["first_host_read_gib"] == pytest.approx(result["written_gib"] / 4, rel=0.1)

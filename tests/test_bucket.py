@@ -129,6 +129,12 @@ def test_a_resumed_run_loses_its_learner_and_goes_on_from_the_newest_checkpoint(
     assert "learner 0 failed" in messages and "resuming gs://bucket/rl after step 5 of 6" in messages
     assert bucket.saved_steps("rl") == [5, 6]
     expected = outcome(unbroken(1))
-    assert outcome(bucket.download("rl", tmp_path)) == expected
+    run = bucket.download("rl", tmp_path)
+    assert outcome(run) == expected
+    saved = manifest.find(run, state=True)  # the bucket's own checksums hold for a copy, too
+    assert all(checksum.startswith("crc32c:") for checksum in saved.digests.values())
+    (saved.folder / manifest.TOKENIZER).write_text(saved.metadata.tokenizer + " ")
+    with pytest.raises(manifest.DamagedError, match=r"tokenizer\.json is missing or altered"):
+        saved.verify(state=False)
     status = json.loads(egolap("status", "gs://bucket/rl", "--json", env=bucket.environment).stdout)
     assert (status["state"], status["weights_digest"]) == ("finished", expected[0])

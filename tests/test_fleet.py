@@ -14,6 +14,8 @@ import pytest
 from commands import alive, egolap, finish, here, launch, outcome, role_pid, rows, wait_for
 
 from egolap.cluster.workers import LocalWorker, Role, WorkerLostError
+from egolap.learner.learner import Learner
+from egolap.training import sync
 
 long = pytest.mark.long
 ROLES = ["driver", "learner 0", "actor 0", "reward service"]
@@ -71,7 +73,7 @@ def test_the_fleets_size_changes_nothing_and_a_local_run_is_closed(job, unbroken
 
 def test_every_role_dies_and_nothing_is_lost(job, unbroken, tmp_path):
     expected, run = outcome(unbroken(1)), tmp_path / "run"
-    driver = launch(*job, "fleet.staleness=1")
+    driver = launch(*job, "fleet.staleness=1", env={"JAX_PLATFORMS": "cuda"})  # so the driver can open no device
     for step, role in enumerate(["reward service", "actor 0", "learner 0"], 1):
         wait_for(lambda step=step: len(rows(run)) >= step, driver)
         os.kill(wait_for(lambda role=role: role_pid(run, role), driver), signal.SIGKILL)
@@ -233,3 +235,22 @@ def test_memory_stays_flat_over_500_steps(grpo, tmp_path):
     finish(driver)
     print(f"all processes: {sum(early.values()):.0f} MiB at step 100, {sum(late.values()):.0f} MiB at step 500")
     assert max(late[pid] - early[pid] for pid in early.keys() & late.keys()) < 30
+
+
+def test_the_learner_trains_on_while_its_last_weights_are_packed(job, unbroken, tmp_path, monkeypatch):
+    expected, begun, overlapped = outcome(unbroken(1)), [threading.Event() for _ in range(7)], []
+    update, pack = Learner.update, sync.in_process
+
+    def noted(self, step, batch):
+        begun[step].set()
+        return update(self, step, batch)
+
+    def held_back(version):
+        if 0 < version.number < 6:
+            overlapped.append(begun[version.number + 1].wait(20))
+        return pack(version)
+
+    monkeypatch.setattr(Learner, "update", noted)
+    monkeypatch.setattr(sync, "in_process", held_back)
+    here(*job, "fleet.actors=0", "fleet.staleness=1")
+    assert overlapped == [True] * 5 and outcome(tmp_path / "run") == expected

@@ -18,7 +18,7 @@ import yaml
 from commands import TESTS, egolap, finish, here, launch, outcome, rows, wait_for
 from recording import write_recording
 
-from egolap import plan
+from egolap import plan, wire
 from egolap.bench.workloads import SMALL
 from egolap.checkpoints import manifest, store
 from egolap.cluster.ray_backend import private_environment
@@ -61,6 +61,11 @@ def test_eight_devices_then_two_hosts_give_the_one_device_gradients(grpo, unbrok
     two_hosts = "learner.hosts=2", "learner.devices=1", "learner.fsdp=0", "sampler.devices=1", "fleet.actors=1"
     assert "learner.devices changes from 8 to 1" in egolap(*grpo, "--out", tmp_path, "steps=4", *two_hosts).stderr
     plain.assert_close(gradient_average(tmp_path, 4), gradient_average(unbroken(), 4))
+    # Each host took its share of the digest, and of the checksums.
+    saved = manifest.find(tmp_path, state=True)
+    assert saved.weights_digest == wire.digest(store.load(saved.folder / manifest.WEIGHTS))
+    stored = {file.relative_to(saved.folder).as_posix() for file in Path(saved.folder).rglob("*") if file.is_file()}
+    assert stored == {*saved.digests, manifest.MANIFEST} and any("process_1" in name for name in stored)
 
 
 @pytest.mark.slow

@@ -179,6 +179,19 @@ def test_weight_deltas_are_lossless_for_any_bits(seed, dtype, changed):
     assert received.tensors["w"].tobytes() == new.tobytes()
 
 
+def test_deltas_of_many_blocks_are_lossless_on_threads():
+    rng = np.random.default_rng(0)
+    masters = {f"w{i}": rng.normal(0, 0.02, 2 * sync.BLOCK + i).astype(np.float32) for i in (0, 3, 9)}
+    old, new = (
+        sync.Version(step, {name: (w + step * 1e-6).astype(ml_dtypes.bfloat16) for name, w in masters.items()})
+        for step in (0, 1)
+    )
+    update = sync.encode(new, old)
+    assert update.digest == wire.digest(new.tensors) != wire.digest(old.tensors)
+    assert all(delta.nbytes < new.tensors[name].nbytes / 20 for name, delta in update.tensors.items())
+    assert wire.digest(sync.decode(update, old).tensors) == update.digest
+
+
 def test_a_delta_on_the_wrong_weights_is_caught():
     zeros, ones = (sync.Version(0, {"w": np.full(1000, value, np.float32)}) for value in (0, 1))
     with pytest.raises(JobError, match="digest"):

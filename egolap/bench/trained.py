@@ -30,6 +30,7 @@ class Options(Settings):
     """Where the trained model is kept, so that it is trained only once."""
     steps: PositiveInt = 400
     share_prefix: bool = False
+    chunk_tokens: PositiveInt = 112
 
 
 def measure(updates: int, overrides: Iterable[str]) -> dict[str, Any]:
@@ -49,6 +50,7 @@ def measure(updates: int, overrides: Iterable[str]) -> dict[str, Any]:
                 f"sampling.merge={merge}",
                 f"fleet.share_prefix={options.share_prefix}",
                 "sampling.max_tokens=56",
+                f"update.chunk_tokens={options.chunk_tokens}",
             ]
             config = GrpoConfig.model_validate(
                 workloads.configure(workload, 1 + updates, [*settings, "sampling.ignore_eos=false"]).model_dump()
