@@ -212,7 +212,7 @@ def test_bfloat16_stays_bfloat16_on_a_cpu_that_has_it(monkeypatch):
         monkeypatch.setattr(process, "cpu_has_bfloat16", lambda: has_bfloat16)
         jax.clear_caches()
         shapes = (jax.ShapeDtypeStruct((rows, 256), "bfloat16") for rows in (256, 384))
-        text = jax.jit(jax.grad(loss, (0, 1))).lower(*shapes).compile().as_text()
+        text = mesh.Mesh.create("learner", RoleConfig()).jit(jax.grad(loss, (0, 1))).lower(*shapes).compile().as_text()
         kinds = dict(re.findall(r"%(\S+) = (\w+)\[", text))
         return [kinds[name] for name in re.findall(r" dot\(%(\S+),", text)]
 

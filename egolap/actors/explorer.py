@@ -87,7 +87,7 @@ class Explorer:
         self._weights = ActorWeights(start, self._mesh, settings.precision)
         self._io = RobotIO(start.metadata, env.embodiment or None, settings.shapes.instruction_tokens)
         self._hosts = Hosts(env.python, env.seconds, start.metadata, training=True)
-        self._act = self._mesh.jit(functools.partial(act, settings), mostly_prefix=True)
+        self._act = self._mesh.jit(functools.partial(act, settings))
         self._batch_sizes = [max(1, env.batch // SMALL_BATCH) * self._mesh.size, env.batch * self._mesh.size]
         self._policy_seconds = 0.0
 

@@ -38,8 +38,8 @@ class Replica(ActorWeights):
 
         model, sampling = self.metadata.model, settings.sampling
         self._features = open_cache(model, self.stored.read, self.mesh, settings.precision, settings.feature_cache_gib)
-        self._observe = self.mesh.jit(functools.partial(vision.observe, model.vision), mostly_prefix=True)
-        self.encode = self.mesh.jit(functools.partial(trunk.encode_prefix, model.trunk), mostly_prefix=True)
+        self._observe = self.mesh.jit(functools.partial(vision.observe, model.vision))
+        self.encode = self.mesh.jit(functools.partial(trunk.encode_prefix, model.trunk))
         self.concatenate = self.mesh.jit(lambda parts: jax.tree.map(lambda *x: jnp.concatenate(x), *parts))
         options = sampling.model_dump(include={"temperature", "ignore_eos", "merge"})
         decode = functools.partial(decoding.decode, model.trunk, **options)

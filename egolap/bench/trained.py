@@ -30,7 +30,7 @@ class Options(Settings):
     """Where the trained model is kept, so that it is trained only once."""
     steps: PositiveInt = 400
     share_prefix: bool = False
-    chunk_tokens: PositiveInt = 112
+    chunk_tokens: PositiveInt = 228
 
 
 def measure(updates: int, overrides: Iterable[str]) -> dict[str, Any]:

@@ -51,7 +51,7 @@ class Demonstrations:
         maker = ExampleMaker(config, processor, make_target(TargetConfig(), processor, ""), data, features)
         self._batches = SupervisedBatches(config, maker, Loader(data.train, seed), mesh, seed)
         accumulate = functools.partial(loss.accumulate, metadata.model, config, remat)
-        self._accumulate = mesh.jit(accumulate, mostly_prefix=True, donate_argnums=0)
+        self._accumulate = mesh.jit(accumulate, donate_argnums=0)
 
     def add_gradients(self, number: int, total: Weights, weights: LearnerWeights) -> tuple[Weights, Metrics]:
         """Add the gradient on batch `number`, counted from 1, for those weights that `total` has."""

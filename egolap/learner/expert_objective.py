@@ -71,11 +71,9 @@ class ExpertObjective(Objective[TaskBatch]):
             self._demonstrations = Demonstrations(config.supervised, data, seed, config.learner.remat, metadata, mesh)
 
         shardings = {name: mesh.sharding(tensor.shape) for name, tensor in self._specs.items()}
-        self._encode = mesh.jit(self._prefix, mostly_prefix=True)
-        self._mean = mesh.jit(self.mean, mostly_prefix=True, out_shardings=mesh.replicated)
-        self._accumulate = mesh.jit(
-            self._add_gradient, mostly_prefix=True, donate_argnums=0, out_shardings=(shardings, mesh.replicated)
-        )
+        self._encode = mesh.jit(self._prefix)
+        self._mean = mesh.jit(self.mean, out_shardings=mesh.replicated)
+        self._accumulate = mesh.jit(self._add_gradient, donate_argnums=0, out_shardings=(shardings, mesh.replicated))
 
     @abc.abstractmethod
     def mean(self, weights: Weights, prefix: trunk.Prefix, decisions: Decisions) -> ActionChunk:

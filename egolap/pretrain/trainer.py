@@ -91,9 +91,7 @@ class Pretrainer:
 
         shardings, replicated, remat = self._mesh.shardings(current), self._mesh.replicated, setup.hardware.remat
         accumulate = functools.partial(loss.accumulate, model, config, remat)
-        self._accumulate = self._mesh.jit(
-            accumulate, mostly_prefix=True, donate_argnums=0, out_shardings=(shardings, replicated)
-        )
+        self._accumulate = self._mesh.jit(accumulate, donate_argnums=0, out_shardings=(shardings, replicated))
         losses = functools.partial(loss.example_losses, model, plain, remat)
         self._losses = self._mesh.jit(losses, out_shardings=replicated)
         self._serve = self._mesh.jit(functools.partial(_served_chunks, model), out_shardings=replicated)

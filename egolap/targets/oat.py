@@ -70,7 +70,7 @@ def train(config: OatConfig, chunks: Sequence[Chunk], state: Path) -> dict[str, 
     done = int(saved.get("oat.updates", saved.get(FORMAT_1_COUNT, 0)))
     first = scope(saved, "current") or mesh.shard_weights(initialise(specs, config.seed))
     train_state = TrainState({"oat": ParameterGroup.adamw(specs, config.optimizer)}, first, saved, mesh)
-    gradient = mesh.jit(jax.value_and_grad(functools.partial(autoencoder.loss, config)), mostly_prefix=True)
+    gradient = mesh.jit(jax.value_and_grad(functools.partial(autoencoder.loss, config)))
     for step in tqdm(range(done + 1, config.steps + 1), "oat", config.steps, initial=done, disable=None):
         rng = np.random.default_rng([config.seed, step])
         batch = data[rng.integers(len(data), size=config.batch_size)]

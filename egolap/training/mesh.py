@@ -20,8 +20,10 @@ AXES = ("data", "fsdp")
 AXIS_TYPES = (jax.sharding.AxisType.Auto,) * len(AXES)  # the compiler lays out what lies between inputs and outputs
 SMALLEST_SHARDED = 4096  # elements; smaller tensors are replicated
 DIGEST_BYTES = 128  # room for an array's digest, which has its type and shape too
-# On square attention, XLA's CPU kernels for a matmul with its neighbours are slower than the two apart.
-UNFUSED_MATMULS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+# On attention, XLA's CPU kernels for a matmul fused with its neighbours are slower than the two apart.
+UNFUSED_MATMULS = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
+}
 
 
 def _after_compiling(event: str, duration_secs: float, **_: str | int) -> None:
@@ -138,10 +140,10 @@ class Mesh:
         rows = jax.tree.map(_pad_to_largest, rows, shapes)
         return jax.tree.map(lambda x: jax.make_array_from_process_local_data(self.batch, x), rows)
 
-    def jit(self, function: Callable[..., Any], mostly_prefix: bool = False, **options: Any) -> Callable[..., Any]:
-        """Compile `function` for this mesh. `mostly_prefix` says that its time goes to square attention."""
+    def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        """Compile `function` for this mesh."""
         on_cpu = isinstance(self.devices, jax.sharding.Mesh) and self.devices.devices.flat[0].platform == "cpu"
-        if mostly_prefix and on_cpu:
+        if on_cpu:
             options["compiler_options"] = UNFUSED_MATMULS
 
         def on_mesh(*args: Any) -> Any:
