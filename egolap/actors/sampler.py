@@ -34,6 +34,8 @@ class Sampler:
         self._settings = settings
         self._replica = Replica(settings)
         self._evaluator = Evaluator(self._replica)
+        # Observations on a device in one pass. As in the learner, since they take memory and wait for the longest.
+        self._together = math.gcd(settings.sampling.batch, settings.scoring.batch)
         self._cache: dict[str, FrozenPass] = {}
         self._cache_bytes_left = settings.sampling.reuse_gib * 2**30
         score = functools.partial(
@@ -95,7 +97,9 @@ class Sampler:
         return self._replica.decode(self._policy_prefix(request, inputs), uniforms, arm_counts(request.observations))
 
     def _policy_prefix(self, request: RolloutRequest, inputs: trunk.PrefixInputs) -> trunk.Prefix:
-        return self._replica.encode(self._replica.current("trunk"), inputs)
+        replica = self._replica
+        parts = map(replica.mesh.shard_batch, split_rows(jax.device_get(inputs), self._together * replica.mesh.size))
+        return replica.concatenate([replica.encode(replica.current("trunk"), part) for part in parts])
 
     def _frozen_pass(self, batch: ObservationBatch, cacheable: bool) -> FrozenPass:
         """Compute what does not depend on the policy, or find it in the cache, which holds the very same bits."""
@@ -119,12 +123,9 @@ class Sampler:
     def _reference_logprobs(
         self, prefixes: Sequence[trunk.Prefix], decoded: decoding.Decoded
     ) -> Float[np.ndarray, "B G T"]:
-        """Score completions under the starting weights, given the prefixes of `_frozen_pass`.
-
-        No more go together than in the learner, since observations that go together wait for the longest.
-        """
+        """Score completions under the starting weights, given the prefixes of `_frozen_pass`."""
         replica, sampling, scoring = self._replica, self._settings.sampling, self._settings.scoring
-        together = math.gcd(sampling.batch, scoring.batch)
+        together = self._together
         parts = zip(padding.batches(prefixes, together), split_rows(decoded, together * replica.mesh.size), strict=True)
         scored = []
         for own_prefixes, part in parts:

@@ -60,9 +60,12 @@ def matmul_gflops(precision: str) -> float:
     """Measures the device's GFLOP/s on one large square matmul."""
     import jax
 
+    from egolap.model.matmul import matmul
+
     size = 2048 if jax.default_backend() == "cpu" else 8192
     x = jax.random.normal(jax.random.key(0), (size, size), precision)
-    return 2 * size**3 / seconds(lambda: (x @ x).block_until_ready(), 9) / 1e9
+    product = jax.jit(matmul)
+    return 2 * size**3 / seconds(lambda: product(x, x).block_until_ready(), 9) / 1e9
 
 
 def device() -> str:
