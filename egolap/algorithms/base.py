@@ -90,7 +90,7 @@ class Algorithm[Config: RlConfig](abc.ABC):
 
     @abc.abstractmethod
     def requests(self, step: int) -> Sequence[Any]:
-        """The work items of a step. With staleness, this is called some steps ahead."""
+        """The work items of a step. It is called on another thread, at least one step ahead."""
 
     @abc.abstractmethod
     def experience(self, step: int, version: int, results: Sequence[Any]) -> Experience:
