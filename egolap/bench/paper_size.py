@@ -1,5 +1,6 @@
 """Publishing and saving tensors of the paper's size, with no training behind them. All layers hold the same numbers."""
 
+import functools
 import re
 import statistics
 import time
@@ -50,7 +51,7 @@ class SaveOptions(Settings):
 def publishing(updates: int, overrides: Iterable[str]) -> dict[str, Any]:
     """Times a learner that publishes the trunk in bfloat16 after each step of 1e-6, and a driver that takes each."""
     options = timing.options(PublishOptions, overrides)
-    versions = [_trunk(options.layers, lambda shape, step=step: _stepped(shape, step)) for step in (0, 1)]
+    versions = [_trunk(options.layers, functools.partial(_stepped, steps=step)) for step in (0, 1)]
     history, steps, taken = History([], staleness=1, on_host=True), [], []
     history.add(0, versions[0])
 

@@ -161,7 +161,8 @@ def replicate(array: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
     """Starts to bring the whole array within every host's reach. Reading the result involves no other host."""
     if isinstance(array, np.ndarray) or array.is_fully_addressable or array.is_fully_replicated:
         return array
-    return jax.device_put(array, NamedSharding(array.sharding.mesh, jax.P()))
+    assert isinstance(array.sharding, NamedSharding)
+    return jax.device_put(array, array.sharding.update(spec=jax.P()))
 
 
 def gather(array: jax.Array | np.ndarray) -> np.ndarray:
