@@ -125,8 +125,8 @@ class Sampler:
     ) -> Float[np.ndarray, "B G T"]:
         """Score completions under the starting weights, given the prefixes of `_frozen_pass`."""
         replica, sampling, scoring = self._replica, self._settings.sampling, self._settings.scoring
-        together = self._together
-        parts = zip(padding.batches(prefixes, together), split_rows(decoded, together * replica.mesh.size), strict=True)
+        rows = self._together * replica.mesh.size
+        parts = zip(padding.batches(prefixes, self._together), split_rows(decoded, rows), strict=True)
         scored = []
         for own_prefixes, part in parts:
             tokens, lengths = np.asarray(part.tokens), np.asarray(part.lengths)
