@@ -34,3 +34,10 @@ def test_bfloat16_is_checked_against_float32():
 def test_one_of_four_hosts_reads_back_only_its_quarter_of_a_save():
     result = json.loads(egolap("bench", "save", "layers=1", "--json").stdout)
     assert result["first_host_read_gib"] == pytest.approx(result["written_gib"] / 4, rel=0.1)
+
+
+@pytest.mark.long
+def test_completions_are_distinct_at_the_papers_width():
+    small = ["--observations", 1, "--updates", 1, "sampling.group_size=3", "sampling.max_tokens=4"]
+    result = json.loads(egolap("bench", "two-layers", *small, "update.chunk_tokens=12", "--json").stdout)
+    assert result["distinct_completions"] == 3

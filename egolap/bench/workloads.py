@@ -155,9 +155,11 @@ def make_released_checkpoint(workload: Workload, data: Mixture, folder: Path) ->
 
 
 def _random_weights(workload: Workload) -> Iterator[tuple[str, np.ndarray]]:
+    # Transformers' 0.02 gives nearly uniform samples, but a wider model with it would only repeat its last token.
+    std = 0.02 * min(1, SMALL.trunk.width / workload.model.trunk.width)
     for seed, (name, tensor) in enumerate(weights.parameter_specs(workload.model).items()):
-        embedding = name == "trunk.embedding"  # as in transformers, which gives nearly uniform samples
-        values = weights.initialise({name: tensor._replace(std=0.02) if embedding else tensor}, seed)[name]
+        embedding = name == "trunk.embedding"
+        values = weights.initialise({name: tensor._replace(std=std) if embedding else tensor}, seed)[name]
         if embedding and not workload.sampling.get("ignore_eos", True):
             values[workload.model.trunk.eos] *= 19  # a few percent of tokens then end a completion
         yield name, values.astype(workload.precision)
