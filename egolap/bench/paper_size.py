@@ -26,10 +26,9 @@ from egolap.config.model import ModelConfig, TrunkConfig
 from egolap.learner.history import History
 from egolap.model import weights
 from egolap.orchestrator.learners import LearnerHosts
+from egolap.plan import GIB
 from egolap.training import mesh, sync
 from egolap.training.setup import LearnerSetup
-
-GIB = 2**30
 
 
 class PublishOptions(Settings):

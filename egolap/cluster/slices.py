@@ -43,11 +43,11 @@ def selector(name: str, role: RoleConfig, slices: Mapping[str, Slice]) -> dict[s
     if hosts == 1 and (role.devices <= MOST_ISOLATED or not slices):
         return {}
     whole = {key: found for key, found in slices.items() if found.is_whole}
-    fitting = [key for key, found in whole.items() if (found.hosts, found.chips_per_host) == (hosts, role.devices)]
-    if hosts == 1:
-        fitting = [key for key, found in whole.items() if found.hosts == 1 and found.chips_per_host >= role.devices]
-    if fitting:
-        return {NAME: f"in({','.join(fitting)})" if hosts == 1 else fitting[0]}
+    chips = {key: found.chips_per_host for key, found in whole.items() if found.hosts == hosts}
+    if hosts == 1 and (roomy := [key for key in chips if chips[key] >= role.devices]):
+        return {NAME: f"in({','.join(roomy)})"}
+    if exact := [key for key in chips if chips[key] == role.devices]:
+        return {NAME: exact[0]}  # the same one for every host
     if not slices or len(whole) < len(slices):
         return None
     raise UserError(
