@@ -13,7 +13,7 @@ from egolap.data.episode import FASTEST
 from egolap.errors import UserError
 from egolap.language import frames
 from egolap.language.grammar import Motion
-from egolap.language.prompt import FRAME_NAMES, Frame
+from egolap.language.prompt import FRAME_NAMES, Space
 
 ActionChunk = Float[np.ndarray, "steps action"]
 State = Float[np.ndarray, " state"]
@@ -26,16 +26,17 @@ class Limits(NamedTuple):
     turn_deg_s: float = 1800.0
 
 
-def targets(state: State, chunk: ActionChunk, frame: Frame, rate: float) -> Float[np.ndarray, "count state"]:
+def targets(state: State, chunk: ActionChunk, frame: Space, rate: float) -> Float[np.ndarray, "count state"]:
     """Computes the states to reach after 1, 2… steps of a controller that runs `rate` times a second, for a second.
 
     `state` is the one from which the chunk was inferred. In the head frame, targets are as the head stood then.
     """
     state, chunk = np.asarray(state), np.asarray(chunk)
+    if frame == "joint":
+        raise UserError("this robot is in joint space, and has no tool poses; drive it with `Policy.act` or the client")
     if frame not in FRAME_NAMES:
         raise UserError(f"frame is {frame!r}; give the reply's, which is one of {', '.join(FRAME_NAMES)}")
-    if not 0 < rate < math.inf:
-        raise UserError(f"rate is {rate}; give the controller's steps a second")
+    times = step_times(rate)
     if chunk.ndim != 2 or not chunk.size or (state.size / ARM_STATE) * ARM_ACTION != chunk.shape[1]:
         raise UserError(
             f"state has shape {state.shape} and chunk {chunk.shape}; "
@@ -43,8 +44,7 @@ def targets(state: State, chunk: ActionChunk, frame: Frame, rate: float) -> Floa
         )
     if not (np.isfinite(state).all() and np.isfinite(chunk).all()):
         raise UserError("state and chunk must be finite; give the state that was sent, and its reply's actions")
-    count = max(1, math.floor(round(rate, 6)))  # 1 / dt can fall a hair short of a whole number
-    times = np.minimum(np.linspace(0, count / rate, count + 1)[1:], 1)
+    count = len(times)
     arms = state.reshape(-1, ARM_STATE)
     rows = windows.interpolate(chunk, times).reshape(count, -1, ARM_ACTION)
     start = _rotations(state)
@@ -52,6 +52,14 @@ def targets(state: State, chunk: ActionChunk, frame: Frame, rate: float) -> Floa
     rotations = frames.from_euler(rows[..., 3:6])
     poses = np.concatenate([arms[:, :3] + offsets, frames.six_d(start @ rotations), rows[..., 6:]], axis=-1)
     return poses.reshape(count, -1)
+
+
+def step_times(rate: float) -> Float[np.ndarray, " count"]:
+    """Returns when each step of a controller ends, within a second."""
+    if not 0 < rate < math.inf:
+        raise UserError(f"rate is {rate}; give the controller's steps a second")
+    count = max(1, math.floor(round(rate, 6)))  # 1 / dt can fall a hair short of a whole number
+    return np.minimum(np.linspace(0, count / rate, count + 1)[1:], 1)
 
 
 def as_chunk(motion: Motion, state: State, steps: int) -> ActionChunk:

@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,17 +13,21 @@ from egolap import files
 from egolap.checkpoints import manifest
 from egolap.checkpoints.manifest import Checkpoint
 from egolap.config.grpo import SamplingConfig
+from egolap.data import interpret
 from egolap.data.embodiments import Embodiment
 from egolap.data.observation import Observation, ObservationBatch
+from egolap.driving.driver import RecordedObservation, Targets
+from egolap.driving.drivers import Drivers
+from egolap.driving.limits import UserLimits
 from egolap.errors import UserError
 from egolap.language.grammar import Invalid
-from egolap.language.prompt import Frame
+from egolap.language.prompt import Space
 from egolap.model import decoding, trunk
 from egolap.request import Images, Request
 from egolap.robot_io import Answer, Mode, RobotIO, Text
 from egolap.vla import VLA
 
-__all__ = ["Answer", "Mode", "Policy", "Request"]
+__all__ = ["Answer", "Mode", "Policy", "Request", "Targets"]
 
 
 class Policy:
@@ -30,7 +35,7 @@ class Policy:
 
     Prompts are padded to one of three lengths, the first of which fits `instruction_tokens`. `top_speed` is in m/s,
     and `top_turn_rate` in degrees a second. `noise` replaces the checkpoint's `model.expert.noise`. With `text_only`,
-    the expert is not run, and chunks have no rows.
+    the expert is not run, and chunks have no rows. `top_joint_speed` and `workspace` are as in `UserLimits`.
     """
 
     def __init__(
@@ -44,9 +49,11 @@ class Policy:
         top_speed: float | None = None,
         top_turn_rate: float | None = None,
         text_only: bool = False,
+        top_joint_speed: float | None = None,
+        workspace: Sequence[float] | None = None,
     ) -> None:
         found, vla = manifest.despite_pruning(functools.partial(_load, checkpoint, precision))
-        self.metadata = found.metadata
+        self.metadata, self.weights_digest = found.metadata, found.weights_digest
         if not (_has_trained_expert(found, vla) or (text_only and self.metadata.has_language_actions)):
             raise UserError(
                 f"{checkpoint} has no action expert that was trained; "
@@ -54,6 +61,8 @@ class Policy:
             )
         self._io = RobotIO(self.metadata, embodiment, instruction_tokens, top_speed, top_turn_rate)
         self.robots = self._io.robots
+        limits = UserLimits(top_joint_speed=top_joint_speed, workspace=None if workspace is None else tuple(workspace))
+        self.drivers, self._only_targets = Drivers(self.robots, limits, top_speed), limits != UserLimits()
         self._rng, self._text_only = np.random.default_rng(seed), text_only
         self._noise = self.metadata.model.expert.noise if noise is None else noise
         self._locks: dict[tuple[tuple[int, ...], Mode | None], threading.Lock] = {}
@@ -68,7 +77,7 @@ class Policy:
             return []
         return ["action", "reasoning"] if self.metadata.conventions.reason_marker else ["action"]
 
-    def frame_of(self, robot: Embodiment) -> Frame | None:
+    def frame_of(self, robot: Embodiment) -> Space | None:
         """The frame of a robot's chunks. An imported π0.5's may be joint speeds, and so have none."""
         return self._io.frame_of(robot)
 
@@ -83,10 +92,48 @@ class Policy:
         """The next second's chunk in physical units. `state` and the result are as in a prepared set."""
         return self.answer([Request(instruction, images, state, embodiment, seed=seed)])[0].actions
 
+    def act(
+        self,
+        observation: RecordedObservation,
+        task: str | None = None,
+        *,
+        last_action: Any = None,
+        rate: float | None = None,
+        embodiment: str | None = None,
+        seed: int | None = None,
+    ) -> Targets:
+        """The next second's targets, for an observation with the keys and units of the robot's recordings.
+
+        `task` is by default the observation's own. `last_action` is the row of targets that the robot was given last,
+        and `rate` its controller's steps a second, by default the recordings'.
+        """
+        name, driver = self.drivers.choose(observation, embodiment)
+        task = observation.get("task") if task is None else task
+        if not isinstance(task, str) or self._text_only:
+            raise UserError("targets need a task, in words, and a policy that is not text_only")
+        reading = driver.read(observation, last_action)
+        instruction = interpret.instruction(driver.profile.spec.instruction, task)
+        (answer,) = self._answer([Request(instruction, reading.images, reading.state, name, seed=seed)], None)
+        return driver.targets(reading, answer.actions, rate, answer.limited)
+
     def answer(self, requests: Sequence[Request], mode: Mode | None = None) -> list[Answer]:
         """Answers a batch. With a `mode`, the likeliest text is decoded too, from the same prefix."""
+        if self._only_targets:
+            raise UserError("a chunk cannot keep a workspace or a top joint speed; send the observation as recorded")
+        return self._answer(requests, mode)
+
+    def compile(self) -> None:
+        """Compiles for the usual prompt length now, so that no such request has to wait for it."""
+        name, robot = next(iter(self.robots.items()))
+        black = Observation("", {"base": np.zeros((1, 1, 3), np.uint8)}, robot.statistics.state.middle, name)
+        batch = self._io.batch([black], [self._io.processor.tokenizer.prompt("")])
+        for mode in (None, *self.modes):
+            self._run(batch, np.zeros((1, *self.metadata.model.expert.chunk), np.float32), mode)
+
+    def _answer(self, requests: Sequence[Request], mode: Mode | None) -> list[Answer]:
         if mode and mode not in self.modes:
-            raise UserError(f"this checkpoint cannot answer in the mode '{mode}'; it has {self.modes or 'none'}")
+            has = self.modes or "no language actions"
+            raise UserError(f"this checkpoint cannot answer in the mode '{mode}'; it has {has}")
         if requests is None:
             raise UserError("the batch is None; give a list of egolap.policy.Request")
         batch = [self._io.process(request, mode) for request in requests]
@@ -98,14 +145,6 @@ class Policy:
         observations = self._io.batch([each.request for each in batch], [each.prompt for each in batch])
         chunks, texts = self._run(observations, self._noise * noise, mode)
         return [self._io.finish(*parts) for parts in zip(batch, chunks, texts, strict=True)]
-
-    def compile(self) -> None:
-        """Compiles for the usual prompt length now, so that no such request has to wait for it."""
-        name, robot = next(iter(self.robots.items()))
-        black = Observation("", {"base": np.zeros((1, 1, 3), np.uint8)}, robot.statistics.state.middle, name)
-        batch = self._io.batch([black], [self._io.processor.tokenizer.prompt("")])
-        for mode in (None, *self.modes):
-            self._run(batch, np.zeros((1, *self.metadata.model.expert.chunk), np.float32), mode)
 
     def _run(self, batch: ObservationBatch, noise: np.ndarray, mode: Mode | None) -> tuple[np.ndarray, list[Text]]:
         """Returns normalised chunks and texts. Only calls of one shape take turns, so compiling holds up no others."""

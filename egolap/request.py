@@ -51,6 +51,12 @@ def checked(request: Request) -> Request:
     return dataclasses.replace(request, images=_cameras(request.images), state=state)
 
 
+def channels_last(image: Any) -> Any:
+    """Moves an array's channels to the end if they come first, as in LeRobot's tensors. Anything else is kept."""
+    shape = tuple(getattr(image, "shape", ()))
+    return np.moveaxis(np.asarray(image), 0, -1) if len(shape) == 3 and shape[0] == 3 != shape[2] else image
+
+
 def _cameras(images: Images) -> dict[Camera, UInt8[np.ndarray, "height width 3"]]:
     if not isinstance(images, Mapping):
         raise UserError("images must map cameras to pictures, as in {'base': rgb}")

@@ -12,11 +12,11 @@ from jaxtyping import Float
 
 from egolap import control
 from egolap.checkpoints.manifest import ModelMetadata
-from egolap.data import contract
+from egolap.data import contract, windows
 from egolap.data.embodiments import Embodiment
 from egolap.data.observation import Observation, ObservationBatch
 from egolap.errors import UserError
-from egolap.language.prompt import Frame
+from egolap.language.prompt import Frame, Space
 from egolap.language.tokens import MAX_PROMPT_TOKENS
 from egolap.request import Request, checked
 
@@ -28,7 +28,7 @@ CONVERTIBLE = {("base", "tool"), ("head", "tool"), ("tool", "base")}  # by the r
 
 class Answer(NamedTuple):
     actions: Float[np.ndarray, "steps action"]
-    frame: Frame | None  # of its translations; None if an imported model's are not known to have one
+    frame: Space | None  # of its translations; None if an imported model's are not known to have one
     language_action: str | None = None  # None if not asked for, or if the model never got to one
     rationale: str | None = None
     limited: bool = False  # whether the chunk was slowed to the top speed or turn rate
@@ -62,7 +62,7 @@ class RobotIO:
         usual = max(map(self._longest_bare_prompt, self.robots)) + instruction_tokens
         self._prompt_lengths = usual, max(usual, LONG_PROMPT_TOKENS), max(usual, MAX_PROMPT_TOKENS)
 
-    def frame_of(self, robot: Embodiment) -> Frame | None:
+    def frame_of(self, robot: Embodiment) -> Space | None:
         """The frame of a robot's chunks. An imported π0.5's may be joint speeds, and so have none."""
         return robot.frame if robot.native or self.metadata.pretrained else None
 
@@ -70,6 +70,8 @@ class RobotIO:
         """Checks a request, finds its robot, and writes its prompt."""
         request = checked(request)
         robot = contract.robot_for_request(self.robots, request.state, request.images, request.embodiment)
+        if mode and robot.joints:
+            raise UserError("this robot is in joint space, which has no language actions; ask for no text")
         name = next(name for name, each in self.robots.items() if each is robot)
         named = dataclasses.replace(request, embodiment=name)
         return Processed(named, robot, self.processor.prompt(named, self._prompt_frame(robot, request.frame, mode)))
@@ -87,6 +89,9 @@ class RobotIO:
         chunk, limited = self.processor.physical_chunk(robot, normalised), False
         if not robot.native or not len(chunk):
             return Answer(chunk, self.frame_of(robot), *text, native=robot.native)
+        if robot.joints:
+            is_gripper = windows.gripper_columns(robot.action_size, robot.joints)
+            return Answer(np.where(is_gripper, chunk.clip(0, 1), chunk), robot.frame)
         frame = request.frame or robot.frame
         if frame != robot.frame:
             chunk = control.change_frame(chunk, request.state, to_tool=frame == "tool")
@@ -98,7 +103,7 @@ class RobotIO:
         """Counts the tokens of a robot's prompt with no instruction, and with the state that has the most digits."""
         return len(self.processor.prompt(Observation("", {}, np.array(self.robots[name].statistics.state.high), name)))
 
-    def _prompt_frame(self, robot: Embodiment, wanted: Frame | None, mode: Mode | None) -> Frame:
+    def _prompt_frame(self, robot: Embodiment, wanted: Frame | None, mode: Mode | None) -> Space:
         """The frame that the prompt names, which is one that the model was trained on. `finish` converts from it."""
         if wanted in (None, robot.frame):
             return robot.frame
@@ -124,5 +129,10 @@ def _limits(robots: contract.Robots, top_speed: float | None, top_turn_rate: flo
         raise UserError(
             f"the units and rate of {', '.join(imported)} are an imported model's, so no top speed or turn rate can "
             "be kept; limit the robot in its client, or choose another embodiment"
+        )
+    if in_joint_space := [name for name, robot in robots.items() if robot.joints]:
+        raise UserError(
+            f"{', '.join(in_joint_space)} is in joint space, so its tool's speed is unknown; "
+            "give a top joint speed instead, or choose another embodiment"
         )
     return control.Limits(**chosen)

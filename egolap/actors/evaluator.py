@@ -32,7 +32,7 @@ class Evaluator:
         flow_inputs = replica.mesh.shard_batch(replica.fill((request.actions, noise, time)))
         losses = np.asarray(self._flow_loss(replica.current("expert"), prefix, *flow_inputs))[: len(draws)].tolist()
         chunks = self._served_chunks(prefix, request.indices)
-        if replica.metadata.actions != "language":
+        if replica.metadata.actions != "language" or all(robot.joints for robot in replica.settings.robots.values()):
             return [EvalResult(completions=None, chunk=chunks[row], flow_loss=loss) for row, loss in enumerate(losses)]
 
         shape = 1 + request.samples, replica.settings.sampling.limit

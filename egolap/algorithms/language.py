@@ -71,6 +71,7 @@ class LanguageAlgorithm(Algorithm[GrpoConfig]):
     @classmethod
     def check(cls, config: GrpoConfig, data: Mixture | None, start: Checkpoint, trained_on: bool) -> None:
         assert data is not None
+        data.require_language(config.COMMAND)
         metadata, sampling = start.metadata, config.sampling
         if config.rewards.function:
             load_function(config.rewards.function)

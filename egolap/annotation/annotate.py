@@ -33,6 +33,7 @@ def annotate(source: files.PathLike, out: files.PathLike, config: AnnotatorConfi
     Replies are stored beside `out` as they arrive, so the same call resumes without asking for them again.
     """
     dataset = Dataset(source)
+    dataset.require_language("annotate")
     out = files.local(out)
     annotator = Annotator(config)
     dataset.verify()

@@ -70,7 +70,8 @@ class ModelMetadata(Settings):
     @property
     def has_language_actions(self) -> bool:
         """Whether it has been trained on language actions."""
-        return self.pretrained and self.actions == "language"
+        has_poses = not all(robot.joints for robot in self.embodiments.values())
+        return self.pretrained and self.actions == "language" and has_poses
 
     def processor(self, data: Mixture | None = None, trained_on: bool = False) -> Processor:
         """Builds the processor for the checkpoint's own robots, or for `data`; see `contract.robots_for_datasets`."""

@@ -5,8 +5,8 @@ from typing import Any
 
 # What `compare` prints of each arm, in this order. Its page and its JSON have more.
 COMPARED = (
-    *("success", "error_cm", "chunk_error_cm", "error_deg", "chunk_error_deg", "gripper_caught"),
-    *("greedy_cost", "sampled_cost", "flow_loss", "robot_to_human_r1", "human_to_robot_r1"),
+    *("success", "error_cm", "chunk_error_cm", "error_deg", "chunk_error_deg", "joint_error_deg"),
+    *("gripper_caught", "greedy_cost", "sampled_cost", "flow_loss", "robot_to_human_r1", "human_to_robot_r1"),
 )
 
 

@@ -54,12 +54,33 @@ def serve(
     seed: Annotated[int, Option(min=0, help="Of the expert's noise.")] = 0,
     top_speed: Annotated[float | None, Option(help="Of a tool, in m/s. By default, 8.")] = None,
     top_turn_rate: Annotated[float | None, Option(help="Of a tool, in degrees a second. By default, 1800.")] = None,
+    top_joint_speed: Annotated[
+        float | None, Option(help="In degrees a second. By default, 1.5 times each joint's fastest in the recordings.")
+    ] = None,
+    workspace: Annotated[
+        tuple[float, float, float, float, float, float] | None,
+        Option(metavar="X Y Z X Y Z", help="The tool's box, in metres. By default, 5 cm around the recordings'."),
+    ] = None,
+    prompt: Annotated[str | None, Option(help="The instruction, for clients that send none.")] = None,
 ) -> None:
-    """Serve the policy over openpi's websocket protocol. Clients must give EGOLAP_TOKEN, if it is set."""
+    """Serve the policy to robots, over a websocket. Clients must give EGOLAP_TOKEN, if it is set."""
     from egolap.serving.server import serve
 
     token = os.environ.get("EGOLAP_TOKEN", "")
-    serve(checkpoint, host, port, token, precision, seed, embodiment, top_speed, top_turn_rate)
+    serve(
+        checkpoint,
+        host,
+        port,
+        token,
+        precision,
+        seed,
+        embodiment,
+        top_speed,
+        top_turn_rate,
+        top_joint_speed,
+        workspace,
+        prompt,
+    )
 
 
 def _keep_to_cpu() -> None:

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from egolap.config.model import ARM_STATE
 from egolap.data import embodiments
-from egolap.data.dataset import Dataset
+from egolap.data.dataset import Dataset, SetInfo
 from egolap.data.embodiments import Embodiment
 from egolap.data.mixture import Mixture
 from egolap.data.statistics import Range, Statistics
@@ -22,6 +22,7 @@ Robots = Mapping[str, Embodiment]
 # A sample is out of range if it passes a range by half the span, and by at least this much. For one arm.
 STATE_MARGIN = np.array([0.05] * 3 + [0.35] * 6 + [np.inf])
 ACTION_MARGIN = np.array([0.02] * 3 + [np.radians(10)] * 3 + [np.inf])
+JOINT_MARGIN = 0.35  # radians, in joint space, for both
 MOST_OUT_OF_RANGE = 0.5  # the fraction of a dataset's samples
 # Fine-tuning keeps statistics that hold the dataset's percentiles within this fraction of their span,
 # and its largest motion within so many spans.
@@ -29,6 +30,7 @@ KEPT_SLACK = 0.1
 KEPT_SPANS = 4.0
 # A live state is refused this far outside its range in training.
 REACH_MARGIN_M = 1.0
+JOINT_REACH_MARGIN = np.pi
 IMPORTED_SPANS = 10.0
 TOLERANCE = 0.1  # of a rotation's columns, and of a gripper's ends
 
@@ -44,8 +46,21 @@ def adapt(robots: Robots, data: Mixture) -> dict[str, Embodiment]:
     for name, dataset in data.sets.items():
         key = _key(data, name)
         adapted.pop(key, None)  # the latest robot comes last
-        adapted[key] = embodiments.describe(dataset, statistics[dataset.info.category])
+        robot = embodiments.describe(dataset, statistics[dataset.info.category])
+        adapted[key] = _with_profile(robot, dataset, robots.get(key))
     return adapted
+
+
+def with_profiles(robots: Robots, data: Mixture, trained_on: bool) -> dict[str, Embodiment]:
+    """Returns a checkpoint's robots, each with the profile of the dataset on which it goes on training."""
+    updated = dict(robots)
+    for name, dataset in data.sets.items():
+        robot = _robot_for_dataset(robots, dataset, trained_on)
+        if robot.native and dataset.profile:
+            own_keys = [key for key, each in robots.items() if each is robot and _is_robot_of(each, dataset)]
+            for key in own_keys or [_key(data, name)]:
+                updated[key] = _with_profile(robot, dataset, updated.get(key))
+    return updated
 
 
 def as_trained(robots: Robots, data: Mixture) -> dict[str, Embodiment]:
@@ -54,7 +69,7 @@ def as_trained(robots: Robots, data: Mixture) -> dict[str, Embodiment]:
     A fork in checkpoint format 1 may wrongly name its parent's frame.
     """
     used = robots_for_datasets(robots, data, trained_on=True)
-    return dict(robots) | {_key(data, name): robot for name, robot in used.items()}
+    return with_profiles(dict(robots) | {_key(data, name): robot for name, robot in used.items()}, data, True)
 
 
 def robots_for_datasets(robots: Robots, data: Mixture, trained_on: bool = False) -> dict[str, Embodiment]:
@@ -94,7 +109,7 @@ def robot_for_request(
     sized = {key: robot for key, robot in robots.items() if state.shape == (robot.state_size,)}
     if not sized or not np.isfinite(state).all():
         sizes = ", ".join(f"{robot.state_size} for {key}" for key, robot in robots.items())
-        raise UserError(f"state must be a row of finite numbers, ten for each arm: {sizes}")
+        raise UserError(f"state must be a row of finite numbers, ten for each arm that has a pose: {sizes}")
 
     fitting = {key: robot for key, robot in sized.items() if set(cameras) <= set(robot.cameras)}
     if not cameras or not fitting:
@@ -108,6 +123,18 @@ def robot_for_request(
     if all(problems):
         raise UserError(f"state: {problems[0]}")
     return robot
+
+
+def _with_profile(robot: Embodiment, dataset: Dataset, earlier: Embodiment | None) -> Embodiment:
+    """Gives `robot` the dataset's profile, if it has one, and keeps the reach that the same arms had `earlier`."""
+    if not dataset.profile:
+        return robot
+    return robot.model_copy(update={"profile": dataset.profile.joined_with(earlier.profile if earlier else None)})
+
+
+def _is_robot_of(robot: Embodiment, dataset: Dataset) -> bool:
+    """Returns whether `robot` was trained on the dataset, or on another recording of the same arms."""
+    return dataset.digest in robot.datasets or bool(dataset.profile and dataset.profile.has_arms_of(robot.profile))
 
 
 def _key(data: Mixture, name: str) -> str:
@@ -125,6 +152,7 @@ def _robot_for_dataset(robots: Robots, dataset: Dataset, trained_on: bool) -> Em
     for robot in candidates:
         if dataset.digest in robot.datasets:
             return robot
+    candidates.sort(key=lambda robot: not _is_robot_of(robot, dataset))
     mismatches = [_mismatch(robot, dataset) for robot in candidates]
     if None in mismatches:
         return candidates[mismatches.index(None)]
@@ -143,7 +171,7 @@ def _robot_for_dataset(robots: Robots, dataset: Dataset, trained_on: bool) -> Em
 def _mismatch(robot: Embodiment, dataset: Dataset) -> str | None:
     """Says why a model that knows `robot` cannot be used on `dataset` as it is, or returns None if it can."""
     info = dataset.info
-    if (len(info.statistics.state.low), len(info.statistics.actions.low)) != (robot.state_size, robot.action_size):
+    if _shape(info) != (robot.state_size, robot.action_size, robot.joints):
         return "it has other arms"
     if info.frame != robot.frame:
         return f"its actions are in the {info.frame} frame, and the checkpoint's in the {robot.frame} frame"
@@ -154,13 +182,21 @@ def _mismatch(robot: Embodiment, dataset: Dataset) -> str | None:
             return f"its tool axes are {axes}, and the checkpoint's {robot.tool_axes[pose]}"
 
     sample = dataset.motion_sample
-    states = _far_outside(robot.statistics.state, sample.states, STATE_MARGIN).any(axis=1)
+    state_margin, action_margin = STATE_MARGIN, ACTION_MARGIN
+    if info.joints:
+        state_margin = action_margin = np.array([JOINT_MARGIN] * info.joints + [np.inf])
+    states = _far_outside(robot.statistics.state, sample.states, state_margin).any(axis=1)
     if states.mean() > MOST_OUT_OF_RANGE:
         return f"{states.mean():.0%} of its poses are far outside the checkpoint's range (another robot or tool axes?)"
-    motions = _far_outside(robot.statistics.actions, sample.actions, ACTION_MARGIN).any(axis=(1, 2))
+    motions = _far_outside(robot.statistics.actions, sample.actions, action_margin).any(axis=(1, 2))
     if motions.mean() > MOST_OUT_OF_RANGE:
         return f"{motions.mean():.0%} of its motions are far outside the checkpoint's range (another robot or fps?)"
     return None
+
+
+def _shape(info: SetInfo) -> tuple[int, int, int]:
+    """Returns the size of a dataset's states, that of its actions, and its count of joints."""
+    return len(info.statistics.state.low), len(info.statistics.actions.low), info.joints
 
 
 def _far_outside(limits: Range, values: np.ndarray, arm_margin: np.ndarray) -> np.ndarray:
@@ -173,7 +209,7 @@ def _adapted_statistics(robots: Robots, datasets: Sequence[Dataset]) -> Statisti
     """Returns a category's statistics: kept if they suit, widened for the same robot, and new for another."""
     first = datasets[0].info
     for dataset in datasets:
-        if len(dataset.info.statistics.state.low) != len(first.statistics.state.low):
+        if _shape(dataset.info) != _shape(first):
             raise UserError(f"{dataset.folder} has other arms than the rest of '{first.category}'; change its category")
     measured = embodiments.measure_statistics(datasets)
     for robot in _of_category(robots, first.category):
@@ -201,12 +237,15 @@ def _state_problem(robot: Embodiment, state: Float[np.ndarray, " state"]) -> str
         far = limits.excludes(state, IMPORTED_SPANS * max(limits.span.max(), 0.1))
         return f"value {far.argmax()} is far outside the model's range; is its unit right?" if far.any() else None
 
-    arms = state.reshape(-1, ARM_STATE)
+    arms = state.reshape(-1, robot.joints + 1 if robot.joints else ARM_STATE)
+    if np.abs(arms[:, -1] - 0.5).max() > 0.5 + TOLERANCE:
+        return "a gripper must lie from 0 (closed) to 1 (open)"
+    if robot.joints:
+        far = limits.excludes(state, JOINT_REACH_MARGIN).any()
+        return "a joint is over half a turn from any angle in training; is its unit right?" if far else None
     if limits.excludes(state, REACH_MARGIN_M).reshape(arms.shape)[:, :3].any():
         return f"a position is over {REACH_MARGIN_M:g} m from any in training; give metres, in the base frame"
     columns = arms[:, 3:9].reshape(-1, 2, 3)
     if np.abs(columns @ columns.mT - np.eye(2)).max() > TOLERANCE:
         return "the six numbers after a position must be the first two columns of a rotation matrix"
-    if np.abs(arms[:, -1] - 0.5).max() > 0.5 + TOLERANCE:
-        return "a gripper must lie from 0 (closed) to 1 (open)"
     return None

@@ -20,11 +20,12 @@ from egolap.config.base import Settings
 from egolap.config.model import ARM_STATE, CHUNK_STEPS
 from egolap.data.episode import Camera
 from egolap.data.observation import Observation
+from egolap.data.profile import PROFILE_FILE, Profile
 from egolap.data.spec import SPEC_FILE
 from egolap.data.statistics import Statistics
 from egolap.errors import UserError
 from egolap.files import PathLike
-from egolap.language.prompt import Frame
+from egolap.language.prompt import Space
 
 FORMAT = 1
 INFO, INDEX, SKIPPED = "set.json", "episodes.parquet", "skipped.txt"
@@ -46,7 +47,8 @@ class SetInfo(Settings):
     category: str  # names the statistics in a checkpoint
     fps: float
     rationale_source: str = ""  # who wrote them
-    frame: Frame
+    frame: Space
+    joints: int = 0  # of each arm, if the frame is `joint`
     cameras: list[Camera]
     statistics: Statistics
     index_digest: str  # the index holds each episode's digest, so this identifies the whole content
@@ -70,6 +72,7 @@ class Sample:
     subtask: str = ""
     boxes: str = ""
     trace: str = ""
+    joints: int = 0  # of each arm, if the state and actions are in joint space
 
     @property
     def observation(self) -> Observation:
@@ -80,7 +83,8 @@ class Sample:
     @property
     def grippers(self) -> list[bool | None]:
         """Whether each arm's gripper is open."""
-        return (self.state[ARM_STATE - 1 :: ARM_STATE] >= 0.5).tolist()
+        arm_size = self.joints + 1 if self.joints else ARM_STATE
+        return (self.state[arm_size - 1 :: arm_size] >= 0.5).tolist()
 
 
 class MotionSample(NamedTuple):
@@ -115,8 +119,9 @@ def frames_of(table: pa.Table) -> Int[np.ndarray, " samples"]:
 class Split:
     """The samples of some episodes, by random access."""
 
-    def __init__(self, folder: Path, index: pa.Table, name: str = "", cameras: Sequence[Camera] = ()) -> None:
-        self.folder, self._name, self._cameras = folder, name, cameras
+    def __init__(self, folder: Path, index: pa.Table, name: str = "", info: SetInfo | None = None) -> None:
+        self.folder, self._name = folder, name
+        self._cameras, self._joints = (info.cameras, info.joints) if info else ([], 0)
         self.indices = index["episode"].to_numpy()
         self._starts = np.concatenate([[0], np.cumsum(index["windows"].to_numpy())])
 
@@ -170,6 +175,7 @@ class Split:
             actions=columns["actions"][row].values.to_numpy().reshape(CHUNK_STEPS, -1),
             images=columns["images"][row].as_py(),
             cameras=columns["cameras"] or self._cameras,
+            joints=self._joints,
             **{name: columns[name][row].as_py() for name in GROUNDING if name in columns},
         )
 
@@ -192,13 +198,14 @@ class Dataset:
         with pq.ParquetFile(self.folder / INDEX) as reader:
             self.index = reader.read(use_threads=False)
         self.train, self.heldout = (
-            split(self.folder, self.index, part, self.name, self.info.cameras) for part in ("train", "heldout")
+            split(self.folder, self.index, part, self.name, self.info) for part in ("train", "heldout")
         )
 
     @property
     def digest(self) -> str:
         """A checksum of the content, which does not depend on the dataset's name or location."""
-        return xxhash.xxh3_128_hexdigest(self.info.model_dump_json(exclude={"name", "counts", "notes"}).encode())
+        left_out = {"name", "counts", "notes", "joints"}
+        return xxhash.xxh3_128_hexdigest(self.info.model_dump_json(exclude=left_out).encode())
 
     @property
     def human(self) -> bool:
@@ -224,9 +231,26 @@ class Dataset:
         axes = {}
         for side, arm in enumerate(json.loads(file.read_bytes())["arms"] if file.exists() else []):
             source = arm["joints"] or arm["rotation"]
-            pose = f"arm {side}: {source['column'][0]}[{source['start']}] {source.get('link') or source['form']}"
+            pose = f"arm {side}: {source['column'][0]}[{source['start']}] {source.get('link') or source.get('form')}"
             axes[pose] = f"forward={arm['forward']} down={arm['down']}"
         return axes
+
+    @functools.cached_property
+    def profile(self) -> Profile | None:
+        """The robot that it was recorded on, if `prepare` made it from a robot's recordings."""
+        file = self.folder / PROFILE_FILE
+        try:
+            return Profile.model_validate_json(file.read_bytes()) if file.exists() else None
+        except pydantic.ValidationError:
+            raise UserError(f"{file} is damaged, or from a newer egolap; {CURE}") from None
+
+    def require_language(self, command: str) -> None:
+        """Refuses a dataset in joint space, for a command that needs language actions."""
+        if self.info.joints:
+            raise UserError(
+                f"{command} needs language actions, and {self.folder} is in joint space, which has none; "
+                "prepare it with --urdf, or leave it out of the mixture"
+            )
 
     def set_aside(self, most: int) -> tuple[Split, Split]:
         """Part the training episodes into those to train on, and up to `most` for validation.
@@ -238,7 +262,7 @@ class Dataset:
         chosen = np.random.default_rng(0).permutation(usable)[:count]
         is_chosen = np.isin(np.arange(len(self.index)), chosen)
         kept, aside = (
-            split(self.folder, self.index.filter(mask), "train", self.name, self.info.cameras)
+            split(self.folder, self.index.filter(mask), "train", self.name, self.info)
             for mask in (~is_chosen, is_chosen)
         )
         return kept, aside
@@ -272,9 +296,9 @@ class Dataset:
         }
 
 
-def split(folder: Path, index: pa.Table, part: str, name: str = "", cameras: Sequence[Camera] = ()) -> Split:
+def split(folder: Path, index: pa.Table, part: str, name: str = "", info: SetInfo | None = None) -> Split:
     """Returns the episodes of `index` that belong to `part`: `train` or `heldout`."""
-    return Split(folder, index.filter(index["split"].to_numpy() == part), name, cameras)
+    return Split(folder, index.filter(index["split"].to_numpy() == part), name, info)
 
 
 def _read_info(file: Path) -> SetInfo:

@@ -6,25 +6,28 @@ import numpy as np
 from jaxtyping import Float
 
 from egolap.config.base import Settings
-from egolap.config.model import ARM_ACTION, ARM_STATE
 from egolap.data.dataset import Dataset
 from egolap.data.episode import Camera
+from egolap.data.profile import Profile
 from egolap.data.statistics import Range, Statistics
-from egolap.language.prompt import Frame
+from egolap.language.prompt import Space
 
 States = Float[np.ndarray, "*shape state"]
 Chunks = Float[np.ndarray, "*shape steps action"]
 
 # The narrowest ranges, for one arm. They keep normalisation invertible where the recordings hardly moved.
-LEAST_STATE_SPAN = np.array([0.02] * 3 + [0.04] * 6 + [1.0])
-LEAST_ACTION_SPAN = np.array([0.004] * 3 + [0.02] * 3 + [1.0])
+LEAST_STATE_SPAN = [0.02] * 3 + [0.04] * 6 + [1.0]
+LEAST_ACTION_SPAN = [0.004] * 3 + [0.02] * 3 + [1.0]
+LEAST_JOINT_SPAN, LEAST_JOINT_STEP_SPAN = 0.04, 0.02  # in joint space, of an angle and of its change
 LARGEST_NORMALISED = 4.0  # a range grows until rare large motions lie within this, so that none swamps the loss
 
 
 class Embodiment(Settings):
     """What a robot's states, images and action chunks mean to a checkpoint, and how they are normalised."""
 
-    frame: Frame
+    frame: Space
+    joints: int = 0
+    """Of each arm, if the frame is `joint`."""
     cameras: list[Camera]
     statistics: Statistics
     category: str = ""
@@ -35,6 +38,8 @@ class Embodiment(Settings):
     """The spec's `forward` and `down`, by the recorded pose that they apply to."""
     datasets: list[str] = []
     """Digests of the datasets that it was pre-trained on."""
+    profile: Profile | None = None
+    """Its spec, kinematics and reach, by which it is driven in its recordings' terms."""
 
     @property
     def state_size(self) -> int:
@@ -79,23 +84,28 @@ def describe(dataset: Dataset, statistics: Statistics) -> Embodiment:
     """Describes a dataset's robot, for a model that is trained on it under `statistics`."""
     return Embodiment(
         frame=dataset.info.frame,
+        joints=dataset.info.joints,
         cameras=dataset.info.cameras,
         statistics=statistics,
         category=dataset.info.category,
         tool_axes=dataset.tool_axes,
         datasets=[dataset.digest],
+        profile=dataset.profile,
     )
 
 
 def _statistics(dataset: Dataset) -> Statistics:
     """Widens a dataset's percentiles where they are too narrow to normalise by."""
-    percentiles = dataset.info.statistics
-    arms = len(percentiles.actions.low) // ARM_ACTION
-    state = _with_whole_grippers(percentiles.state, ARM_STATE).widened(np.tile(LEAST_STATE_SPAN, arms))
+    percentiles, joints = dataset.info.statistics, dataset.info.joints
+    least_state, least_action = LEAST_STATE_SPAN, LEAST_ACTION_SPAN
+    if joints:
+        least_state, least_action = ([span] * joints + [1.0] for span in (LEAST_JOINT_SPAN, LEAST_JOINT_STEP_SPAN))
+    arms = len(percentiles.actions.low) // len(least_action)
+    state = _with_whole_grippers(percentiles.state, len(least_state)).widened(np.tile(least_state, arms))
 
-    actions = _with_whole_grippers(percentiles.actions, ARM_ACTION)
+    actions = _with_whole_grippers(percentiles.actions, len(least_action))
     furthest = np.abs(dataset.motion_sample.actions - actions.middle).max(axis=(0, 1))
-    least_span = np.maximum(np.tile(LEAST_ACTION_SPAN, arms), 2 * furthest / LARGEST_NORMALISED)
+    least_span = np.maximum(np.tile(least_action, arms), 2 * furthest / LARGEST_NORMALISED)
     return Statistics(state=state, actions=actions.widened(least_span))
 
 

@@ -64,6 +64,7 @@ class Episode:
     tracked: Bool[np.ndarray, "T A"] | None = None  # false where a hand is missing, and its pose means nothing
     times_s: Float[np.ndarray, " T"] | None = None  # of each frame, if they are not 1 / fps apart
     commands: Commands | None = None  # if given, chunks are cut from these, and so keep how hard a tool pushed
+    joints: Sequence[Float[np.ndarray, "T joints"]] = ()  # each arm's, in radians; the `joint` frame uses them alone
 
     def __post_init__(self) -> None:
         problem = self._shape_problem() or self._value_problem()

@@ -1,14 +1,13 @@
 """Interprets a recording by a robot spec, to make an `Episode`."""
 
 from collections.abc import Container, Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
 from scipy.spatial.transform import Rotation
 
-from egolap.data import grasps, hands
+from egolap.data import calibration, grasps, hands
 from egolap.data.clocks import read_clock
 from egolap.data.episode import Episode, Lens, Poses
 from egolap.data.kinematics import Chain
@@ -16,7 +15,6 @@ from egolap.data.sources.source import Recording
 from egolap.data.spec import (
     METRES,
     ROTATION_SIZES,
-    Arm,
     Body,
     Gripper,
     Hand,
@@ -43,31 +41,35 @@ class Limb(NamedTuple):
     rotations: Float[np.ndarray, "T 3 3"]
     opening: Float[np.ndarray, " T"]
     tracked: Bool[np.ndarray, " T"]
+    joints: Table  # in radians and metres; it has no columns unless joints are recorded
 
 
 class Interpreter:
-    """Converts recordings to episodes by one spec. `description` is a URDF or MJCF, for arms given by joints."""
+    """Converts recordings to episodes by one spec. `chains` are its arms', from `descriptions.read_chains`."""
 
-    def __init__(self, spec: Spec, description: Path | None) -> None:
-        if description is None and any(arm.joints for arm in spec.arms):
-            raise UserError("this spec gives joint angles, so it needs the robot's URDF or MJCF; pass --urdf FILE")
-        self.spec = spec
-        self.chains = {
-            arm.joints.link: Chain(description, arm.joints.link) for arm in spec.arms if arm.joints and description
+    def __init__(self, spec: Spec, chains: Sequence[Chain | None]) -> None:
+        self.spec, self.chains = spec, chains
+        self.calibrations = {
+            side: calibration.calibrate(arm.joints, chains[side]) for side, arm in enumerate(spec.arms) if arm.joints
         }
+        if spec.in_joint_space and len({len(each.scale) for each in self.calibrations.values()}) > 1:
+            raise UserError("in joint space, both arms must have as many joints")
 
     def episode(self, index: int, recording: Recording) -> Episode:
         """Builds a recording's episode. Its images are decoded only when they are iterated over."""
         spec = self.spec
         fps, times_s = read_clock(recording, spec.fps)
-        limbs = [self._arm(recording, arm) for arm in spec.arms]
+        limbs = [
+            self.arm(recording, side, gripper_values(recording, arm.gripper)) for side, arm in enumerate(spec.arms)
+        ]
         limbs += [_hand(recording, hand, fps, left=side == 0) for side, hand in enumerate(spec.hands)]
-        positions, rotations, grippers, tracked = (np.stack(parts, axis=1) for parts in zip(*limbs, strict=True))
+        *stacked, joints = zip(*limbs, strict=True)
+        positions, rotations, grippers, tracked = (np.stack(parts, axis=1) for parts in stacked)
         cameras = {}
         for camera, names in spec.cameras.items():
             if name := first_of(names, recording.cameras):
                 cameras[camera] = _pictures(recording, name, spec.image_size)
-        wordings = {text: _instruction(spec.instruction, text) for text in set(recording.instructions)}
+        wordings = {text: instruction(spec.instruction, text) for text in set(recording.instructions)}
         return Episode(
             index=index,
             fps=fps,
@@ -78,31 +80,31 @@ class Interpreter:
             instructions=[wordings[text] for text in recording.instructions],
             head=_pose(recording, spec.head) if spec.head else None,
             tracked=tracked,
+            joints=joints,
             times_s=times_s,
             lens=_lens(recording, spec.lens, spec.head) if spec.lens else None,
         )
 
-    def angles(self, recording: Recording, joints: Joints) -> Table:
-        """Reads an arm's joint values, in radians and metres."""
-        chain = self.chains[joints.link]
-        values = numbers(recording, joints.column, joints.start, chain.size)
-        if joints.unit == "percent":
-            if not np.isfinite(chain.limits).all():
-                raise UserError("joints in percent need limits on every joint of the description")
-            return chain.limits.mean(1) + values / 200 * np.ptp(chain.limits, axis=1)
-        if joints.unit == "rad":
-            # Only to catch degrees. A joint without limits is exempt, since it may wind up to any angle.
-            limited = chain.turning & np.isfinite(chain.limits[:, 0])
-            _radians(values * limited, joints)
-        return np.where(chain.turning & (joints.unit == "deg"), np.radians(values), values)
-
-    def _arm(self, recording: Recording, arm: Arm) -> Limb:
-        if arm.joints:
-            position, rotation = self.chains[arm.joints.link].pose(self.angles(recording, arm.joints))
+    def arm(self, recording: Recording, side: int, gripper: Float[np.ndarray, " T"]) -> Limb:
+        """Reads one arm, whose gripper has these recorded values. Without a chain, its tool stays at the origin."""
+        arm, chain, count = self.spec.arms[side], self.chains[side], recording.frames
+        joints = self._joints(recording, arm.joints, side) if arm.joints else np.empty((count, 0))
+        if chain:
+            position, rotation = chain.pose(joints)
             rotation = rotation @ arm.tool_axes
+        elif arm.joints:
+            position, rotation = np.zeros((count, 3)), np.tile(np.eye(3), (count, 1, 1))
         else:
             position, rotation = _pose(recording, arm)
-        return Limb(position, rotation, _opening(recording, arm.gripper), np.ones(recording.frames, bool))
+        return Limb(position, rotation, _opening(arm.gripper, gripper), np.ones(count, bool), joints)
+
+    def _joints(self, recording: Recording, joints: Joints, side: int) -> Table:
+        chain, calibrated = self.chains[side], self.calibrations[side]
+        values = numbers(recording, joints.column, joints.start, len(calibrated.scale))
+        if joints.unit == "rad":
+            # Only to catch degrees. A joint without limits is exempt, since it may wind up to any angle.
+            _radians(values * (chain.turning & np.isfinite(chain.limits[:, 0]) if chain else 1), joints)
+        return calibrated.to_physical(values)
 
 
 def first_of(names: Sequence[str], present: Container[str]) -> str | None:
@@ -123,7 +125,7 @@ def numbers(
     try:
         values = np.asarray(recording.columns[name](), np.float64)
         values = values.reshape(recording.frames, values.size // max(len(values), 1))
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise UserError(f"'{name}' must hold the same count of numbers in each of {recording.frames} rows") from None
     end = start + (count - 1) * stride + 1
     if values.shape[1] < end:
@@ -132,6 +134,12 @@ def numbers(
     if finite and not np.isfinite(values).all():
         raise UserError(f"'{name}' has missing or infinite values")
     return values
+
+
+def gripper_values(recording: Recording, gripper: Gripper) -> Float[np.ndarray, " T"]:
+    """Reads the recorded value that is in effect for a gripper at each frame."""
+    values = numbers(recording, gripper.column, gripper.index, 1)[:, 0]
+    return values[np.maximum(np.arange(len(values)) - gripper.delay, 0)]
 
 
 def rotations(values: Table, form: str) -> Float[np.ndarray, "T 3 3"]:
@@ -164,7 +172,8 @@ def _radians(values: Table, part: Turn | Joints) -> Table:
         return np.radians(values)
     largest = np.abs(values).max()
     if largest > LARGEST_RADIANS:
-        raise UserError(f"'{part.column[0]}' reaches {largest:.0f} radians; is its unit deg?")
+        ticks = " or ticks" if isinstance(part, Joints) else ""
+        raise UserError(f"'{part.column[0]}' reaches {largest:.0f} radians; is its unit deg{ticks}?")
     return values
 
 
@@ -201,18 +210,15 @@ def _lens(recording: Recording, lens: Pinhole, head: Head | None) -> Lens:
     return Lens(lens.size, lens.focal, lens.centre, pose)
 
 
-def _opening(recording: Recording, gripper: Gripper) -> Float[np.ndarray, " T"]:
-    """Reads how far a gripper is open, from 0 to 1, with 0.5 at its `opens_at`."""
-    values = numbers(recording, gripper.column, gripper.index, 1)[:, 0]
-    opening = (values - gripper.closed) / (gripper.open - gripper.closed)
-    if np.abs(opening - 0.5).max() > 0.5 + GRIPPER_SLACK:
+def _opening(gripper: Gripper, values: Float[np.ndarray, " T"]) -> Float[np.ndarray, " T"]:
+    """Converts a gripper's recorded values to how far it is open, and refuses any far outside its range."""
+    middle, span = (gripper.open + gripper.closed) / 2, abs(gripper.open - gripper.closed)
+    if np.abs(values - middle).max() > (0.5 + GRIPPER_SLACK) * span:
         raise UserError(
             f"the gripper runs from {values.min():.3g} to {values.max():.3g}, but the spec has closed = "
             f"{gripper.closed:g} and open = {gripper.open:g}"
         )
-    opening = np.interp(opening, [0, gripper.opens_at, 1], [0, 0.5, 1])
-    delayed_frames = np.maximum(np.arange(len(opening)) - gripper.delay, 0)
-    return opening[delayed_frames]
+    return calibration.to_opening(gripper, values)
 
 
 def _hand(recording: Recording, hand: Hand, fps: float, left: bool) -> Limb:
@@ -225,9 +231,12 @@ def _hand(recording: Recording, hand: Hand, fps: float, left: bool) -> Limb:
     if hand.confidence and first_of(hand.confidence.column, recording.columns):
         seen &= numbers(recording, hand.confidence.column, hand.confidence.start, 1, finite=False)[:, 0] > 0
     keypoints, tracked = hands.bridge(keypoints, seen, fps)
-    opening = _opening(recording, hand.gripper) if hand.gripper else 1.0 - _holding(keypoints, tracked, hand, fps)
+    if hand.gripper:
+        opening = _opening(hand.gripper, gripper_values(recording, hand.gripper))
+    else:
+        opening = 1.0 - _holding(keypoints, tracked, hand, fps)
     palm = hands.palm(keypoints[:, 0], keypoints[:, 1], keypoints[:, 2], left)
-    return Limb(palm.positions_m, palm.rotations, opening, tracked)
+    return Limb(palm.positions_m, palm.rotations, opening, tracked, np.empty((recording.frames, 0)))
 
 
 def _holding(
@@ -240,7 +249,7 @@ def _holding(
     return held
 
 
-def _instruction(settings: Instruction, text: str) -> str:
+def instruction(settings: Instruction, text: str) -> str:
     """Picks the spec's choice among a text's wordings, or its default if all are blank."""
     parts = text.split(settings.separator) if settings.separator else [text]
     wordings = [part.strip() for part in parts if any(map(str.isalnum, part))]

@@ -117,6 +117,11 @@ class Mixture:
         for each in self.sets.values():
             each.verify(1 / len(self.sets))
 
+    def require_language(self, command: str) -> None:
+        """Refuses any dataset in joint space, for a command that needs language actions."""
+        for each in self.sets.values():
+            each.require_language(command)
+
     def summary(self) -> dict[str, Any]:
         """Describes the data for printing: a single dataset in full, or a row for each of a mixture's."""
         summaries = [each.summary() for each in self.sets.values()]

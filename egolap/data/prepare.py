@@ -21,8 +21,10 @@ from tqdm import tqdm
 from egolap import files, process
 from egolap.config.base import Settings
 from egolap.data import dataset, writing
+from egolap.data.descriptions import read_chains
 from egolap.data.episode import Episode
 from egolap.data.interpret import Interpreter
+from egolap.data.profile import PROFILE_FILE, Extent, make_profile
 from egolap.data.sources import open_source
 from egolap.data.sources.source import Source
 from egolap.data.spec import SPEC_FILE, Body, Direction, Layout, Spec
@@ -30,9 +32,7 @@ from egolap.data.survey import EPISODES, blame, survey
 from egolap.data.writing import Entry
 from egolap.errors import UserError
 
-READER_VERSION = (
-    2  # the readers' version: raised when a recording comes to give other samples, so no resume mixes the two
-)
+READER_VERSION = 2  # raised when a recording comes to give other samples, so that no resume mixes the two
 TURNED_AWAY = -0.5  # the cosine of 120°
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,8 @@ class Preparer:
 
     def __init__(self, order: Order) -> None:
         self._order, self.source = order, open_source(order.source)
-        self._interpreter = Interpreter(order.spec, Path(order.description) if order.description else None)
+        description = Path(order.description) if order.description else None
+        self._interpreter = Interpreter(order.spec, read_chains(order.spec, description))
 
     def write(self, index: int) -> Entry:
         """Reads and writes one episode. An unusable one gives an entry that says why it was skipped."""
@@ -66,7 +67,8 @@ class Preparer:
             entry = writing.write_episode(episode, order.spec, Path(order.folder), heldout)
         except UserError as error:
             return Entry(episode=index, skipped=blame(index, error))
-        return entry.model_copy(update={"stamp": _stamp(self.source, index, order.cameras)})
+        extents = [Extent.of(episode, arm) for arm in range(len(order.spec.arms))]
+        return entry.model_copy(update={"stamp": _stamp(self.source, index, order.cameras), "extents": extents})
 
 
 Workers = Callable[[Order, Sequence[int]], Generator[Entry, None, None]]
@@ -123,6 +125,8 @@ def prepare(
         notes = [*found.problems, *found.notes, *recording.notes]
         writing.finish(folder, written, found.spec, name=Path(source).resolve().name, notes=notes)
         (folder / SPEC_FILE).write_text(found.spec.model_dump_json(indent=1), encoding="utf-8")
+        if found.spec.arms and not found.spec.head:
+            _write_profile(folder, found.interpreter, recording, written)
         files.publish(folder, out)
     return dataset.Dataset(out)
 
@@ -183,8 +187,16 @@ def relabel(
             entry |= writing.store(folder, entry["episode"], table)
         info = source.info.model_dump(exclude={"index_digest"}) | credits
         writing.write_info(folder, pa.Table.from_pylist(entries), **info)
-        if (source.folder / SPEC_FILE).exists():
-            shutil.copyfile(source.folder / SPEC_FILE, folder / SPEC_FILE)
+        for name in (SPEC_FILE, PROFILE_FILE):
+            if (source.folder / name).exists():
+                shutil.copyfile(source.folder / name, folder / name)
+
+
+def _write_profile(folder: Path, interpreter: Interpreter, source: Source, entries: Sequence[Entry]) -> None:
+    kept = [entry for entry in entries if not entry.skipped]
+    extents = [Extent.envelope(arm) for arm in zip(*(entry.extents for entry in kept), strict=True)]
+    profile = make_profile(interpreter, source.read(kept[0].episode), kept[0].fps, extents)
+    (folder / PROFILE_FILE).write_text(profile.model_dump_json(), encoding="utf-8")
 
 
 def _write_episodes(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, UInt8
 
-from egolap.config.model import ARM_ACTION, CHUNK_STEPS, STATE_SIZE, ModelConfig
+from egolap.config.model import CHUNK_STEPS, STATE_SIZE, ModelConfig
 from egolap.data import contract, fovea, images, windows
 from egolap.data.dataset import Sample
 from egolap.data.embodiments import Embodiment
@@ -20,7 +20,7 @@ from egolap.data.mixture import ConcatenatedSplit
 from egolap.data.observation import Observation, ObservationBatch
 from egolap.data.padding import pad
 from egolap.language import grammar
-from egolap.language.prompt import Frame, clean, write_prompt
+from egolap.language.prompt import Space, clean, write_prompt
 from egolap.language.tokens import MAX_PROMPT_TOKENS, Tokenizer
 from egolap.rollouts import Target
 
@@ -83,13 +83,13 @@ class Processor:
         return np.stack([self._image(observation, camera) for camera in CAMERAS if camera in observation.images])
 
     def prompt(
-        self, observation: Observation, frame: Frame | None = None, state_noise: Float[np.ndarray, " state"] | float = 0
+        self, observation: Observation, frame: Space | None = None, state_noise: Float[np.ndarray, " state"] | float = 0
     ) -> list[int]:
         """The prompt's token ids. It asks for an action in `frame`, by default the robot's own."""
         return self.tokenizer.prompt(self.prompt_text(observation, frame, state_noise))
 
     def prompt_text(
-        self, observation: Observation, frame: Frame | None = None, state_noise: Float[np.ndarray, " state"] | float = 0
+        self, observation: Observation, frame: Space | None = None, state_noise: Float[np.ndarray, " state"] | float = 0
     ) -> str:
         """The prompt, without the chat template."""
         state = np.zeros(0) if self.model.vision.state_token else self._state(observation) + state_noise
@@ -108,7 +108,9 @@ class Processor:
         return observation
 
     def target(self, sample: Sample) -> Target:
-        """The language action that describes a sample's motion."""
+        """The language action that describes a sample's motion. In joint space, it is empty."""
+        if sample.joints:
+            return Target(action="", grippers=sample.grippers)
         motion = windows.net_motion(sample.actions)
         return Target(
             action=grammar.write(motion, sample.grippers, self.tokenizer.conventions), grippers=sample.grippers
@@ -116,12 +118,12 @@ class Processor:
 
     def normalised_chunk(self, sample: Sample, steps: int = CHUNK_STEPS) -> Float[np.ndarray, "steps action"]:
         """A sample's motion in so many rows, normalised."""
-        return self.robots[sample.dataset].normalise(windows.resample(sample.actions, steps))
+        return self.robots[sample.dataset].normalise(windows.resample(sample.actions, steps, sample.joints))
 
     def actions(self, sample: Sample) -> Float[np.ndarray, "steps size"]:
         """What the action expert learns of a sample: its normalised chunk, in the expert's shape."""
         expert, robot = self.model.expert, self.robots[sample.dataset]
-        chunk = windows.resample(sample.actions, expert.steps) / self._row_scales(robot)
+        chunk = windows.resample(sample.actions, expert.steps, sample.joints) / self._row_scales(robot)
         return windows.widen(robot.normalise(chunk), expert.size)
 
     def physical_chunk(
@@ -157,7 +159,7 @@ class Processor:
         """How large each row's motion is, beside the last row's; see `ExpertConfig.row_scaling`. Grippers have 1."""
         expert = self.model.expert
         seconds = np.arange(1, expert.steps + 1, dtype=np.float32)[:, None] / expert.steps
-        is_gripper = np.arange(robot.action_size) % ARM_ACTION == ARM_ACTION - 1
+        is_gripper = windows.gripper_columns(robot.action_size, robot.joints)
         return np.where(is_gripper, 1, seconds**expert.row_scaling)
 
 

@@ -9,10 +9,11 @@ from jaxtyping import Float
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from egolap.config import loading
-from egolap.config.base import Settings
+from egolap.config.base import COMMAS, Settings
+from egolap.config.model import ARM_STATE
 from egolap.data.episode import Camera
 from egolap.files import PathLike
-from egolap.language.prompt import Frame
+from egolap.language.prompt import Space
 
 PRESETS = Path(__file__).parent / "specs"
 SPEC_FILE = "spec.json"  # in a dataset that was prepared from a recording: the resolved spec
@@ -21,6 +22,7 @@ Doubt = Literal["still-gripper", "still-arm", "small-angles", "joint-limits", "j
 # A name, or several of which the first that a recording has is used.
 Names = Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x), Field(min_length=1)]
 ROTATION_SIZES = {"euler": 3, "rotvec": 3, "xyzw": 4, "wxyz": 4, "6d": 6, "3x3": 9, "4x4": 12}
+MAX_JOINTS = ARM_STATE - 1  # so that with its gripper, an arm fits the state of one given by its pose
 METRES = {"m": 1.0, "cm": 0.01, "mm": 0.001}
 
 
@@ -48,15 +50,41 @@ class Turn(Slice):
     unit: Literal["rad", "deg"] = "rad"
 
 
+class Mount(Settings):
+    """Where a link is that the description lacks, as a URDF's fixed joint would say it."""
+
+    parent: str
+    xyz: tuple[float, float, float] = (0, 0, 0)
+    """In metres."""
+    rpy: tuple[float, float, float] = (0, 0, 0)
+    """In radians."""
+    robot: str = ""
+    """It applies only to a description whose robot has this in its name."""
+
+
 class Joints(Slice):
     """Where an arm's joint values lie in a recording. They are in the description's order, from the base outward."""
 
-    unit: Literal["rad", "deg", "percent"] = "rad"
-    """`percent` runs from -100 to 100, between a joint's limits."""
-    link: str
-    """The link, body or site whose pose is the tool's."""
+    unit: Literal["rad", "deg", "percent", "ticks"] = "rad"
+    """`percent` runs from -100 to 100, between a joint's limits. `ticks` are a servo's raw counts."""
+    ticks_per_turn: PositiveFloat = 4096
+    zero: Annotated[list[float], COMMAS] = []
+    """Each joint's recorded value at the description's zero. By default 0, or half a turn of ticks."""
+    sign: Annotated[list[int], COMMAS] = []
+    """-1 for each joint that is recorded against the description's direction, and 1 for the others."""
+    link: str = ""
+    """The link, body or site whose pose is the tool's. Without one, the arm is trained in joint space."""
+    mount: Mount | None = None
+    count: Annotated[int, Field(ge=1, le=MAX_JOINTS)] | None = None
+    """How many joints there are, if no description says so."""
     maybe_percent: bool = False
     """This robot is also recorded in `percent`, so degrees that never pass 100 are doubted."""
+
+    @model_validator(mode="after")
+    def _signs(self) -> Self:
+        if not set(self.sign) <= {-1, 1}:
+            raise ValueError("each sign must be 1 or -1")
+        return self
 
 
 class Gripper(Settings):
@@ -170,8 +198,11 @@ class Instruction(Settings):
 class Layout(Settings):
     """How episodes become a dataset."""
 
-    frame: Frame
-    """The action frame. The paper uses `tool` for one arm with a wrist camera, `head` for people, and else `base`."""
+    frame: Space
+    """The action frame, or `joint` for joint space.
+
+    The paper uses `tool` for one arm with a wrist camera, `head` for people, and else `base`.
+    """
     category: str = ""
     """Datasets of one category share their statistics. By default `one-arm`, `two-arm` or `human`."""
     holdout_every: Annotated[int, Field(ge=2)] = 10
@@ -185,7 +216,7 @@ class Layout(Settings):
 class Spec(Layout):
     """A robot spec: which of a recording's columns and cameras mean what, and how they become a dataset."""
 
-    frame: Frame | None = None  # type: ignore[assignment]
+    frame: Space | None = None  # type: ignore[assignment]
     """By default, the paper's choice for the arms and cameras that are found."""
     fps: PositiveFloat | None = None
     """For a format that does not record it, or to choose between a stated rate and timestamps that disagree."""
@@ -198,6 +229,15 @@ class Spec(Layout):
     instruction: Instruction = Instruction()
     allow: list[Doubt] = []
     """Implausible findings that are in fact right."""
+    recognise: str = ""
+    """For a preset: a regular expression for its robot's type or column names, by which `inspect` knows it."""
+
+    @property
+    def in_joint_space(self) -> bool:
+        """Whether states and actions are joint angles, and not tool poses."""
+        if self.frame:
+            return self.frame == "joint"
+        return any(arm.joints and not arm.joints.link for arm in self.arms)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -205,6 +245,8 @@ class Spec(Layout):
             raise ValueError("give one or two arms, or else two hands, left first")
         if (self.hands or self.frame == "head") and not self.head:
             raise ValueError("hands, and the head frame, need the head's pose")
+        if self.in_joint_space and (self.head or self.lens or not all(arm.joints for arm in self.arms)):
+            raise ValueError("in joint space, every arm needs its joints, and there is no head or lens")
         if self.lens and "base" not in self.cameras:
             raise ValueError("a lens is the base camera's, and there is none")
         if self.lens:

@@ -29,6 +29,11 @@ class Range(Settings):
         return cls(low=low.tolist(), high=high.tolist())
 
     @classmethod
+    def extremes(cls, values: Float[np.ndarray, "N size"]) -> Self:
+        """Measures each dimension's least and greatest value."""
+        return cls(low=values.min(0).tolist(), high=values.max(0).tolist())
+
+    @classmethod
     def envelope(cls, ranges: Sequence["Range"]) -> Self:
         """Returns the narrowest range that holds all of `ranges`."""
         low = np.min([each.low for each in ranges], axis=0)

@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from egolap.data import forms
+from egolap.data.descriptions import read_chains
 from egolap.data.interpret import Interpreter, first_of, numbers
 from egolap.data.sources.source import Recording, Source
 from egolap.data.spec import ROTATION_SIZES, Doubt, Spec, Turn
 from egolap.errors import UserError
-from egolap.language.prompt import Frame
+from egolap.language.prompt import Space
 
 EPISODES = 24
 TURN_FRAMES = 10_000
@@ -23,12 +24,17 @@ SIDES = {1: ["the"], 2: ["the left", "the right"]}
 class Survey(NamedTuple):
     """What an inspection of a recording found."""
 
-    spec: Spec  # with its frame chosen, and only the cameras that are there
+    interpreter: Interpreter  # whose spec has its frame chosen, and only the cameras that are there
     cameras: list[str]  # by the recording's names
     missing: dict[int, Path]  # for each episode that lacks files, the first of them
     problems: list[str]  # what --partial would go on without
     doubts: list[tuple[Doubt, str]]
     notes: list[str]  # where the recording was believed before the spec
+
+    @property
+    def spec(self) -> Spec:
+        """The spec, as it was resolved."""
+        return self.interpreter.spec
 
 
 class RawRotations(NamedTuple):
@@ -46,14 +52,14 @@ class EpisodeSummary(NamedTuple):
     tracked: bool
     grippers: np.ndarray
     largest: list[float]  # by arm, of its angles as recorded
-    angles: list[np.ndarray]  # by arm, of its joints in radians
+    angles: Sequence[np.ndarray]  # by arm, of its joints in radians
     rotations: list[RawRotations | None]  # by arm, unless it is given by joints
     fps: float
 
 
 def survey(source: Source, spec: Spec, description: Path | None) -> Survey:
     """Reads a few episodes, resolves the spec against them, and lists what is missing or implausible."""
-    interpreter = Interpreter(spec, description)
+    interpreter = Interpreter(spec, read_chains(spec, description))
     by_index = sample(source, EPISODES, lambda index: _summarise(interpreter, index, source.read(index)))
     summaries = list(by_index.values())
 
@@ -82,7 +88,11 @@ def survey(source: Source, spec: Spec, description: Path | None) -> Survey:
         notes.append(f"the recording's own {fps:g} fps is used, not the spec's {spec.fps:g}")
     frame = spec.frame or _default_frame(spec, has_wrist_camera="left_wrist" in cameras)
     resolved = spec.model_copy(update={"cameras": cameras, "frame": frame})
-    return Survey(resolved, chosen, missing, problems, doubts, notes)
+    if frame == "joint":
+        notes.append(
+            "it is in joint space: its action expert can be trained and served, but it has no language actions"
+        )
+    return Survey(Interpreter(resolved, interpreter.chains), chosen, missing, problems, doubts, notes)
 
 
 def sample[T](source: Source, count: int, read: Callable[[int], T]) -> dict[int, T]:
@@ -139,8 +149,10 @@ def _missing_files(source: Source, cameras: Sequence[str]) -> dict[int, Path]:
     return missing
 
 
-def _default_frame(spec: Spec, has_wrist_camera: bool) -> Frame:
-    """Returns the action frame that the paper uses for such a robot."""
+def _default_frame(spec: Spec, has_wrist_camera: bool) -> Space:
+    """Returns the action frame that the paper uses for such a robot, if its tools' poses are known."""
+    if spec.in_joint_space:
+        return "joint"
     if spec.head:
         return "head"
     return "tool" if len(spec.arms) == 1 and has_wrist_camera else "base"
@@ -148,15 +160,11 @@ def _default_frame(spec: Spec, has_wrist_camera: bool) -> Frame:
 
 def _summarise(interpreter: Interpreter, index: int, recording: Recording) -> EpisodeSummary:
     episode = interpreter.episode(index, recording)
-    largest, angles = [], []
-    for arm in interpreter.spec.arms:
-        if arm.joints:
-            values = numbers(recording, arm.joints.column, arm.joints.start, interpreter.chains[arm.joints.link].size)
-            angles.append(interpreter.angles(recording, arm.joints))
-        else:
-            assert arm.rotation  # the spec's validator demands one or the other
-            values = numbers(recording, arm.rotation.column, arm.rotation.start, 3)
-            angles.append(np.empty(0))
+    largest = []
+    for arm, joints in zip(interpreter.spec.arms, episode.joints, strict=False):  # hands have no arms
+        part = arm.joints or arm.rotation
+        assert part  # the spec's validator demands one or the other
+        values = numbers(recording, part.column, part.start, joints.shape[1] or 3)
         largest.append(np.abs(values).max())
     return EpisodeSummary(
         cameras=list(recording.cameras),
@@ -164,7 +172,7 @@ def _summarise(interpreter: Interpreter, index: int, recording: Recording) -> Ep
         tracked=bool(np.any(episode.tracked)),
         grippers=episode.grippers,
         largest=largest,
-        angles=angles,
+        angles=episode.joints,
         rotations=[_raw_rotations(recording, arm.rotation) if arm.rotation else None for arm in interpreter.spec.arms],
         fps=episode.fps,
     )
@@ -193,7 +201,7 @@ def _doubts(interpreter: Interpreter, summaries: Sequence[EpisodeSummary]) -> It
     if not any(each.tracked for each in summaries):
         raise UserError(f"no keypoints have the size of a hand {seen}; check the spec's columns and units")
     reach = max(each.reach_m for each in summaries)
-    if reach < 0.005:
+    if reach < 0.005 and not spec.in_joint_space:
         yield "still-arm", f"no arm moves over {1000 * reach:.2g} mm {seen}; are its positions in metres?"
     for side, arm in enumerate(spec.arms):
         name = SIDES[len(spec.arms)][side]
@@ -211,13 +219,14 @@ def _doubts(interpreter: Interpreter, summaries: Sequence[EpisodeSummary]) -> It
             rotations = [each.rotations[side] for each in summaries]
             if evidence := _other_form(arm.rotation, [each for each in rotations if each]):
                 yield "rotation-form", f"the spec reads {name} arm's rotation as {arm.rotation.form}, but {evidence}."
-        if not arm.joints:
+        chain = interpreter.chains[side]
+        if not (arm.joints and chain):
             continue
 
         if degrees and arm.joints.maybe_percent and largest <= 100:
             yield "joint-unit", f"no joint passes 100 {seen}; is the unit percent, not deg?"
         angles = np.concatenate([each.angles[side] for each in summaries])
-        low, high = interpreter.chains[arm.joints.link].limits.T
+        low, high = chain.limits.T
         outside = ((angles < low - PAST_LIMITS) | (angles > high + PAST_LIMITS)).mean(0)
         if outside.max() > 0.05:
             fact = f"joint {outside.argmax() + 1} of {name} arm is far past its limits in {outside.max():.0%} of frames"

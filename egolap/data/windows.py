@@ -1,7 +1,9 @@
 """Cuts an episode into one-second windows: the state at each start, and the action chunk that follows."""
 
+from typing import NamedTuple
+
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from scipy.spatial.transform import Rotation, Slerp
 
 from egolap.config.model import ARM_ACTION, CHUNK_STEPS, Conventions
@@ -17,6 +19,39 @@ RESTING_ACTION = np.eye(ARM_ACTION)[-1]
 TO_WORDS = np.array([100] * 3 + [180 / np.pi] * 3 + [1])  # to the grammar's units: cm and degrees
 LONGEST_GAP_SECONDS = 0.5  # between two frames, across which motion is interpolated
 ALL = slice(None)
+
+
+class RowTimes(NamedTuple):
+    """When the rows of some windows are due, in frames from the episode's start."""
+
+    near: slice  # the frames between which they lie
+    ticks: Float[np.ndarray, " near"]  # of those frames
+    times: Float[np.ndarray, " distinct"]  # windows overlap, so there are few distinct times
+    inverse: Int[np.ndarray, "T steps"]  # each row's place in `times`
+
+    def interpolate(self, values: Float[np.ndarray, "frames size"]) -> Float[np.ndarray, "T steps size"]:
+        """Interpolates each frame's values linearly, at each row's time."""
+        columns = [np.interp(self.times, self.ticks, column) for column in values[self.near].T]
+        return np.stack(columns, axis=-1)[self.inverse]
+
+    def hold(self, values: Float[np.ndarray, " frames"]) -> Float[np.ndarray, "T steps"]:
+        """Takes the latest frame's value, at each row's time."""
+        latest_frames = np.searchsorted(self.ticks, self.times, side="right") - 1
+        return values[self.near][latest_frames][self.inverse]
+
+
+def row_times(episode: Episode, starts: slice) -> RowTimes:
+    """Returns the times of the rows of the windows at `starts`. Those past the episode's end are at its end."""
+    near = frames_within_reach(episode, starts)
+    ticks = episode.ticks[near]
+    times = episode.ticks[starts, None] + np.arange(1, CHUNK_STEPS + 1) * episode.fps / CHUNK_STEPS
+    return RowTimes(near, ticks, *np.unique(np.minimum(times, ticks[-1]).round(9), return_inverse=True))
+
+
+def gripper_columns(size: int, joints: int = 0) -> Bool[np.ndarray, " size"]:
+    """Marks the grippers in a chunk's row. `joints` is each arm's count in joint space, and 0 for tool motions."""
+    arm_size = joints + 1 if joints else ARM_ACTION
+    return np.arange(size) % arm_size == arm_size - 1
 
 
 def states(episode: Episode, starts: slice = ALL) -> Float[np.ndarray, "T 10*A"]:
@@ -40,19 +75,12 @@ def chunks(episode: Episode, frame: Frame, starts: slice = ALL) -> Float[np.ndar
     """
     if frame == "head" and not episode.head:
         raise UserError(f"episode {episode.index} needs the head's poses, since its frame is head")
-    near = frames_within_reach(episode, starts)
-    ticks = episode.ticks[near]
-    times = episode.ticks[starts, None] + np.arange(1, CHUNK_STEPS + 1) * episode.fps / CHUNK_STEPS
-    # Windows overlap, so few distinct times need a pose.
-    times, inverse = np.unique(np.minimum(times, ticks[-1]).round(9), return_inverse=True)
-    latest_frames = np.searchsorted(ticks, times, side="right") - 1
-    columns = []
+    due, columns = row_times(episode, starts), []
     for arm in range(episode.grippers.shape[1]):
-        coordinates = [np.interp(times, ticks, axis) for axis in episode.positions_m[near, arm].T]
-        later_positions = np.stack(coordinates, axis=-1)[inverse]
-        slerp = Slerp(ticks, Rotation.from_matrix(episode.rotations[near, arm]))
-        later_rotations = slerp(times).as_matrix()[inverse]
-        later_grippers = episode.grippers[near, arm][latest_frames][inverse]
+        later_positions = due.interpolate(episode.positions_m[:, arm])
+        slerp = Slerp(due.ticks, Rotation.from_matrix(episode.rotations[due.near, arm]))
+        later_rotations = slerp(due.times).as_matrix()[due.inverse]
+        later_grippers = due.hold(episode.grippers[:, arm])
 
         positions, rotations = episode.positions_m[starts, arm], episode.rotations[starts, arm]
         offsets = frames.displacement(positions[:, None], rotations[:, None], later_positions, later_rotations)
@@ -105,23 +133,28 @@ def idle(states: Float[np.ndarray, "T state"], chunks: Float[np.ndarray, "T step
     return still.all((1, 2, 3)) & gripper_unchanged.all((1, 2))
 
 
-def resample(chunk: Float[np.ndarray, "rows size"], steps: int) -> Float[np.ndarray, "steps size"]:
+def resample(chunk: Float[np.ndarray, "rows size"], steps: int, joints: int = 0) -> Float[np.ndarray, "steps size"]:
     """Resamples a chunk to `steps` rows that cover the same second."""
     if steps == len(chunk):
         return chunk
-    return interpolate(chunk, np.linspace(0, 1, steps + 1)[1:])
+    return interpolate(chunk, np.linspace(0, 1, steps + 1)[1:], joints)
 
 
-def interpolate(chunk: Float[np.ndarray, "rows size"], times: Float[np.ndarray, " T"]) -> Float[np.ndarray, "T size"]:
-    """Interpolates a chunk at `times`, in seconds from 0 to 1.
+def interpolate(
+    chunk: Float[np.ndarray, "rows size"], times: Float[np.ndarray, " T"], joints: int = 0
+) -> Float[np.ndarray, "T size"]:
+    """Interpolates a chunk at `times`, in seconds from 0 to 1. `joints` is as in `gripper_columns`.
 
     Euler angles jump at a half turn, and where pitch passes a quarter turn. There the rotation itself is interpolated.
     """
-    is_gripper = np.arange(chunk.shape[1]) % ARM_ACTION == ARM_ACTION - 1
-    start = chunk[:1] * is_gripper  # at time 0 there is no offset yet, but there is a gripper
+    start = chunk[:1] * gripper_columns(
+        chunk.shape[1], joints
+    )  # at time 0 there is no offset yet, but there is a gripper
     rows = np.vstack([start, chunk])
-    row_times = np.linspace(0, 1, len(chunk) + 1)
-    result = np.array([np.interp(times, row_times, column) for column in rows.T]).T.copy()
+    seconds = np.linspace(0, 1, len(chunk) + 1)
+    result = np.array([np.interp(times, seconds, column) for column in rows.T]).T.copy()
+    if joints:
+        return result
     differences = np.abs(rows[1:] - rows[:-1])
     for first in range(0, chunk.shape[1], ARM_ACTION):
         angles = slice(first + 3, first + 6)
@@ -130,8 +163,8 @@ def interpolate(chunk: Float[np.ndarray, "rows size"], times: Float[np.ndarray, 
             rotations = Rotation.from_euler("xyz", rows[:, angles])
             true_changes = (rotations[:-1].inv() * rotations[1:]).magnitude()
             jumps = (changes > np.pi) | (changes > true_changes + np.pi / 2)
-            within = jumps[np.searchsorted(row_times[1:], times)]
-            result[within, angles] = frames.euler(Slerp(row_times, rotations)(times).as_matrix())[within]
+            within = jumps[np.searchsorted(seconds[1:], times)]
+            result[within, angles] = frames.euler(Slerp(seconds, rotations)(times).as_matrix())[within]
     return result
 
 

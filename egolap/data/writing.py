@@ -1,11 +1,12 @@
 """Writes a dataset's files: one for each episode, and then the index and statistics over all of them."""
 
 import collections
+import functools
 import hashlib
 import itertools
 import math
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ from jaxtyping import Bool
 
 from egolap.config.base import Settings
 from egolap.config.model import ARM_STATE, CHUNK_STEPS
-from egolap.data import dataset, traces, windows
+from egolap.data import dataset, joint_space, traces, windows
 from egolap.data.episode import CAMERAS, Camera, Episode
+from egolap.data.profile import Extent
 from egolap.data.reel import Reel
 from egolap.data.spec import Layout
 from egolap.data.statistics import Range, Statistics
@@ -49,12 +51,15 @@ class Entry(Settings):
     cameras: list[Camera] = []
     counts: dict[str, int] = {}
     ups: list[list[float]] = []  # by arm, the mean of the tool's up axis in the state's frame
+    joints: int = 0  # of each arm, in joint space
+    extents: list[Extent] = []  # by arm, of a recorded robot
 
 
 def write_episode(episode: Episode, layout: Layout, folder: Path, heldout: bool) -> Entry:
     """Cuts an episode into samples, and writes them with their images to the episode's file in `folder`."""
     _check_instructions(episode)
     frames, arms = episode.grippers.shape
+    joints = joint_space.count(episode) if layout.frame == "joint" else 0
     counts = collections.Counter(frames=frames)
     with tempfile.TemporaryFile(dir=folder) as scratch:
         reel = Reel(episode, layout.image_size, scratch)
@@ -68,6 +73,7 @@ def write_episode(episode: Episode, layout: Layout, folder: Path, heldout: bool)
         cameras=reel.cameras,
         counts=counts,
         ups=_mean_ups(episode),
+        joints=joints,
         **stored,
     )
 
@@ -92,7 +98,7 @@ def finish(folder: Path, entries: Sequence[Entry], layout: Layout, **fields: Any
         reason = skipped[0].skipped if skipped else "all are held out, idle or without hands"
         raise UserError(f"no window is left to train on: {reason}")
     for entry in kept:
-        if entry.arms != kept[0].arms:
+        if (entry.arms, entry.joints) != (kept[0].arms, kept[0].joints):
             raise UserError(f"episodes {kept[0].episode} and {entry.episode} differ in their arms")
     if skipped:
         (folder / dataset.SKIPPED).write_text("".join(f"{entry.skipped}\n" for entry in skipped), encoding="utf-8")
@@ -106,9 +112,10 @@ def finish(folder: Path, entries: Sequence[Entry], layout: Layout, **fields: Any
     write_info(
         folder,
         index,
-        category=layout.category or _default_category(layout, kept[0].arms),
+        category=layout.category or _default_category(layout, kept[0]),
         fps=kept[0].fps,
         frame=layout.frame,
+        joints=kept[0].joints,
         cameras=cameras,
         counts={name: count for name, count in counts.items() if count > 0},
         statistics=_statistics(folder, dataset.split(folder, index, "train")),
@@ -123,10 +130,11 @@ def write_info(folder: Path, index: pa.Table, **fields: Any) -> None:
     (folder / dataset.INFO).write_text(info.model_dump_json(indent=1), encoding="utf-8")
 
 
-def _default_category(layout: Layout, arms: int) -> str:
+def _default_category(layout: Layout, entry: Entry) -> str:
     if layout.frame == "head":
         return "human"
-    return "one-arm" if arms == 1 else "two-arm"
+    arms = "one-arm" if entry.arms == 1 else "two-arm"
+    return f"{arms}-{entry.joints}-joints" if entry.joints else arms
 
 
 def _check_instructions(episode: Episode) -> None:
@@ -167,10 +175,14 @@ def _blocks(
 
 def _block(episode: Episode, layout: Layout, reel: Reel, starts: slice, keep: Bool[np.ndarray, " T"]) -> pa.Table:
     """Builds the table of the samples that begin at `starts` and are marked in `keep`."""
-    states = windows.states(episode, starts)
-    chunks = windows.chunks(episode.commanded, layout.frame, starts)
+    if layout.frame == "joint":
+        states, chunks = joint_space.states(episode, starts), joint_space.chunks(episode, starts)
+        idle: Callable[..., np.ndarray] = functools.partial(joint_space.idle, joints=joint_space.count(episode))
+    else:
+        states, chunks = windows.states(episode, starts), windows.chunks(episode.commanded, layout.frame, starts)
+        idle = windows.idle
     if layout.drop_idle:
-        keep = keep & ~windows.idle(states, chunks)
+        keep = keep & ~idle(states, chunks)
     rows = np.flatnonzero(keep)
     frames = (starts.start + rows).tolist()
 

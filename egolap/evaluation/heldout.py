@@ -23,7 +23,7 @@ from egolap.data.mixture import ConcatenatedSplit, Mixture
 from egolap.data.processor import Processor
 from egolap.errors import UserError
 from egolap.evaluation import served
-from egolap.evaluation.paired import paired_difference
+from egolap.evaluation.paired import has_interval, paired_difference
 from egolap.evaluation.served import Measures
 from egolap.rewards.service import RewardService
 from egolap.rollouts import Completions, EvalResult, Scores, Target
@@ -67,8 +67,8 @@ def evaluate(
 
 def beside(ours: Measures, start: Measures, key: str) -> dict[str, Any]:
     """The start's mean of a measure, and the paired difference from it if there are episodes enough for an interval."""
-    found = {"mean": float(start[key].mean())}
-    if len(set(ours["episode"])) < 2:
+    found = {"mean": served.mean(start[key])}
+    if not has_interval(ours[key], ours["episode"]):
         return found
     return found | dataclasses.asdict(paired_difference(ours[key][None], start[key][None], ours["episode"], True))
 
@@ -148,8 +148,12 @@ def by_observation(
     measures = {"episode": episodes_of(dataset, samples), "flow_loss": np.array([each.flow_loss for each in results])}
     if chunks := [each.chunk for each in results if each.chunk is not None]:
         measures |= served.measure(processor, samples, chunks)
-    if score and (completions := [each.completions for each in results if each.completions]):
-        measures |= _costs(score([processor.target(sample) for sample in samples], completions))
+    worded = {row: each.completions for row, each in enumerate(results) if each.completions and not samples[row].joints}
+    if score and worded:
+        scores = score([processor.target(samples[row]) for row in worded], list(worded.values()))
+        for name, costs in _costs(scores).items():
+            measures[name] = np.full(len(samples), np.nan)
+            measures[name][list(worded)] = costs
     return measures
 
 
@@ -168,10 +172,10 @@ def _costs(scores: Sequence[Scores]) -> Measures:
 
 def summarise(measures: Measures) -> dict[str, Any]:
     """Reduce measures to figures, the served policy's first."""
-    figures = served.summarise(measures) | {name: float(measures[name].mean()) for name in MEANS if name in measures}
+    figures = served.summarise(measures) | {name: served.mean(measures[name]) for name in MEANS if name in measures}
     if "invalid_rate" in figures:
         valid = 1 - figures["invalid_rate"]
-        figures["valid_sampled_cost"] = float(measures["valid_sampled_cost"].mean()) / valid if valid else None
+        figures["valid_sampled_cost"] = served.mean(measures["valid_sampled_cost"]) / valid if valid else None
     return figures
 
 

@@ -32,7 +32,10 @@ def paired_difference(
 
     Samples of an episode overlap, so they are not independent. With `same_seeds`, run i of both is drawn together.
     A bootstrap over so few things is too narrow, so each part is widened as Student's t would widen it.
+    Samples that are NaN, since the measure does not apply to them, are left out.
     """
+    applies = ~np.isnan(arm[0])
+    arm, baseline, episodes = arm[:, applies], baseline[:, applies], episodes[applies]
     rng = np.random.default_rng(0)
     _, member = np.unique(episodes, return_inverse=True)
     sizes = np.bincount(member)
@@ -47,6 +50,11 @@ def paired_difference(
         return Difference(difference=difference, interval=(low, high), verdict="within noise")
     won = (low > 0) == higher_is_better
     return Difference(difference=difference, interval=(low, high), verdict="better" if won else "worse")
+
+
+def has_interval(values: Float[np.ndarray, " N"], episodes: Int[np.ndarray, " N"]) -> bool:
+    """Returns whether a measure applies to more than one episode, as a bootstrap needs."""
+    return len(set(episodes[~np.isnan(values)])) > 1
 
 
 def blocks_of(episodes: Int[np.ndarray, " N"]) -> Int[np.ndarray, " N"]:

@@ -8,17 +8,20 @@ from jaxtyping import Float
 from scipy.spatial.transform import Rotation
 
 from egolap import control
-from egolap.config.model import ARM_ACTION, CHUNK_STEPS
+from egolap.config.model import CHUNK_STEPS
 from egolap.data import windows
 from egolap.data.dataset import Sample
 from egolap.data.processor import Processor
 from egolap.errors import JobError
 
 EXECUTED_STEPS = CHUNK_STEPS // 3  # a robot follows about this much of a chunk before it asks for the next
-ERRORS = ("error_cm", "chunk_error_cm", "error_deg", "chunk_error_deg")
+POSE_ERRORS = ("error_cm", "chunk_error_cm", "error_deg", "chunk_error_deg")
+JOINT_ERRORS = ("joint_error_deg", "chunk_joint_error_deg")
+ERRORS = (*POSE_ERRORS, *JOINT_ERRORS)
+LEADING_ERRORS = {"error_cm": " cm", "joint_error_deg": "°"}  # by which a policy is judged, with their units
 COUNTS = ("gripper_changes", "caught_changes", "false_changes")
-Measures = dict[str, np.ndarray]  # one value for each observation
-Motion = Float[np.ndarray, "steps arms 7"]
+Measures = dict[str, np.ndarray]  # one value for each observation: NaN if it does not apply, as to another robot's
+Motion = Float[np.ndarray, "steps arms size"]
 
 
 def measure(
@@ -27,10 +30,18 @@ def measure(
     """Measure the expert's normalised `chunks` against their samples. The errors of standing still begin `still_`."""
     rows = []
     for sample, chunk in zip(samples, chunks, strict=True):
-        recorded, served = _by_arm(sample.actions), _by_arm(_as_served(processor, sample, chunk))
-        still = {f"still_{name}": error for name, error in pose_errors(np.zeros_like(recorded), recorded).items()}
-        rows.append(pose_errors(served, recorded) | gripper_counts(served, recorded, sample.grippers) | still)
-    return {name: np.array([row[name] for row in rows]) for name in rows[0]}
+        recorded, served = (_by_arm(sample, each) for each in (sample.actions, _as_served(processor, sample, chunk)))
+        errors = joint_errors if sample.joints else pose_errors
+        still = {f"still_{name}": error for name, error in errors(np.zeros_like(recorded), recorded).items()}
+        rows.append(errors(served, recorded) | gripper_counts(served, recorded, sample.grippers) | still)
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: np.array([row.get(name, np.nan) for row in rows]) for name in names}
+
+
+def joint_errors(served: Motion, recorded: Motion) -> dict[str, float]:
+    """The mean angle between the joints, over the executed steps and over the whole chunk."""
+    degrees = np.degrees(np.abs(served - recorded)[..., :-1])
+    return {"joint_error_deg": degrees[:EXECUTED_STEPS].mean(), "chunk_joint_error_deg": degrees.mean()}
 
 
 def pose_errors(served: Motion, recorded: Motion) -> dict[str, float]:
@@ -57,16 +68,22 @@ def gripper_counts(served: Motion, recorded: Motion, open_now: Sequence[bool | N
     }
 
 
+def mean(values: np.ndarray) -> float:
+    """A measure's mean, over the observations to which it applies."""
+    return float(np.nanmean(values))
+
+
 def summarise(measures: Measures) -> dict[str, Any]:
     """The mean errors, the share of gripper changes that are caught, and the share of served ones that are false."""
-    if "error_cm" not in measures:
+    errors = [name for name in ERRORS if name in measures]
+    if not errors:
         return {}
     recorded, caught, false = (int(measures[name].sum()) for name in COUNTS)
     return {
-        **{name: float(measures[name].mean()) for name in ERRORS},
+        **{name: mean(measures[name]) for name in errors},
         "gripper_caught": caught / recorded if recorded else None,
         "gripper_false": false / (caught + false) if caught + false else None,
-        **{f"still_{name}": float(measures[f"still_{name}"].mean()) for name in ERRORS},
+        **{f"still_{name}": mean(measures[f"still_{name}"]) for name in errors},
     }
 
 
@@ -76,10 +93,10 @@ def _as_served(processor: Processor, sample: Sample, chunk: np.ndarray) -> Float
         raise JobError("the model's actions are not finite; train again with a lower learning rate")
     robot = processor.robots[sample.dataset]
     motion = processor.physical_chunk(robot, chunk)
-    if robot.native and not robot.clipped:
+    if robot.native and not (robot.clipped or robot.joints):
         motion, _ = control.limit(motion, control.Limits())
-    return windows.resample(motion, CHUNK_STEPS)
+    return windows.resample(motion, CHUNK_STEPS, robot.joints)
 
 
-def _by_arm(chunk: Float[np.ndarray, "steps action"]) -> Motion:
-    return chunk.astype(float).reshape(len(chunk), -1, ARM_ACTION)
+def _by_arm(sample: Sample, chunk: Float[np.ndarray, "steps action"]) -> Motion:
+    return chunk.astype(float).reshape(len(chunk), len(sample.grippers), -1)

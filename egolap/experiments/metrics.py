@@ -85,8 +85,9 @@ def _held_out_values(measures: Measures) -> dict[str, Values]:
     """Turn the measures of each observation into metrics."""
     metrics = {}
     for key in METRICS.keys() & measures.keys():
-        still = float(measures[f"still_{key}"].mean()) if f"still_{key}" in measures else None
-        metrics[key] = Values(measures[key], measures["episode"], still)
+        applies = ~np.isnan(measures[key])
+        still = float(measures[f"still_{key}"][applies].mean()) if f"still_{key}" in measures else None
+        metrics[key] = Values(measures[key][applies], measures["episode"][applies], still)
     if "gripper_changes" in measures and measures["gripper_changes"].any():
         episodes = np.repeat(measures["episode"], measures["gripper_changes"])
         metrics["gripper_caught"] = Values(gripper_outcomes(measures), episodes, still=0.0)

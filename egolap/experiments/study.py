@@ -95,6 +95,7 @@ def study(
 
 def check_rationales(dataset: Mixture) -> None:
     """Refuse data on which training with and without reasoning would be the same."""
+    dataset.require_language("the study")
     if not any(sample.rationale for sample in calibration_samples(dataset.train)):
         raise UserError(
             f"{dataset.location} has no rationales, so the arms would not differ; add them with `egolap annotate`"

@@ -7,6 +7,8 @@ from jaxtyping import Float, Int
 
 Frame = Literal["base", "tool", "head"]
 FRAME_NAMES: dict[Frame, str] = {"base": "robot base frame", "tool": "end-effector frame", "head": "head camera frame"}
+Space = Frame | Literal["joint"]  # in which a robot's actions are given. Joint space has no language actions.
+SPACE_NAMES = FRAME_NAMES | {"joint": "joint space"}
 BINS = 256
 
 OPENING = "Task:"
@@ -24,8 +26,8 @@ def clean(text: str) -> str:
     return text.strip().replace("_", " ").replace("\n", " ")
 
 
-def write_prompt(instruction: str, frame: Frame, state: Float[np.ndarray, " S"], wording: str = "lap") -> str:
-    """Writes an observation's prompt. `state` is normalised, and holds ten numbers for each arm of the robot."""
+def write_prompt(instruction: str, frame: Space, state: Float[np.ndarray, " S"], wording: str = "lap") -> str:
+    """Writes an observation's prompt. `state` is normalised."""
     instruction = clean(instruction)
     if wording == "pi0":
         return f"{instruction}\n"
@@ -33,5 +35,5 @@ def write_prompt(instruction: str, frame: Frame, state: Float[np.ndarray, " S"],
     if wording == "pi05":
         bins[state < -1] = -1  # openpi has a bin for these
         return f"{OPENING} {instruction}, State: {' '.join(map(str, bins))};\nAction: "
-    request = REQUEST.format(frame=FRAME_NAMES[frame])
+    request = REQUEST.format(frame=SPACE_NAMES[frame])
     return f"{OPENING} {instruction.rstrip('.')}{request} {' '.join(map(str, bins))}{CLOSING}"

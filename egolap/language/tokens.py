@@ -102,12 +102,17 @@ class Tokenizer:
 
 
 def fit_tokenizer(
-    texts: Iterable[str], conventions: Conventions, vocabulary: int, locations: bool = False, codes: int = 0
+    texts: Iterable[str],
+    conventions: Conventions,
+    vocabulary: int,
+    locations: bool = False,
+    codes: int = 0,
+    joint_space: bool = False,
 ) -> str:
     """Fits a byte-level BPE tokenizer to `texts`, and returns it as JSON.
 
-    Each number to 255, and each fixed piece of the prompt and grammar, is one token. Tokens for `locations` and `codes`
-    come on top of `vocabulary`.
+    Each number to 255, and each fixed piece of the prompt and grammar, is one token. Tokens for `locations`, `codes`
+    and the prompt of `joint_space` come on top of `vocabulary`.
     """
     fixed = [*template_pieces(conventions), *(f" {n}" for n in range(prompt.BINS))]
     alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
@@ -124,6 +129,8 @@ def fit_tokenizer(
     tokenizer.train_from_iterator(pieces, trainer)
     if locations:
         fixed += grounding.LOCATIONS
+    if joint_space:
+        fixed.append(prompt.REQUEST.format(frame=prompt.SPACE_NAMES["joint"]))
     tokenizer.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in fixed])
     tokenizer.add_special_tokens([CODE.format(code) for code in range(codes)])
     return tokenizer.to_str()

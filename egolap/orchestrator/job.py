@@ -20,7 +20,7 @@ from egolap.cluster.workers import LOGS, Backend, Role, WorkerLostError
 from egolap.config.jobs import JobConfig
 from egolap.errors import JobError, StoppedError
 from egolap.evaluation import heldout
-from egolap.evaluation.served import Measures
+from egolap.evaluation.served import LEADING_ERRORS, Measures
 from egolap.orchestrator.learners import LearnerHosts
 from egolap.orchestrator.opening import OpenRun
 from egolap.orchestrator.selection import Selection
@@ -189,9 +189,10 @@ class Job(abc.ABC):
             file = records.validation_file(self.run.folder, step, self.config.validation.observations)
             records.write_columns(file, measures)
         figures = heldout.summarise(measures)
-        if "error_cm" in figures:
-            message = "step %d: the served policy is %.2f cm off in validation, and standing still %.2f"
-            log.info(message, step, figures["error_cm"], figures["still_error_cm"])
+        for key, unit in LEADING_ERRORS.items():
+            if key in figures:
+                message = "step %d: the served policy is %.2f%s off in validation, and standing still %.2f"
+                log.info(message, step, figures[key], unit, figures[f"still_{key}"])
         return {f"heldout_{name}": value for name, value in figures.items()}
 
     def _show(self, bar: tqdm, step: int, row: Row) -> None:

@@ -53,6 +53,7 @@ class PretrainRequirements(Requirements[PretrainConfig]):
         trained_on: bool,
     ) -> ModelMetadata:
         assert data is not None
+        initial.check_joint_space(config, data)
         if config.target.grounded:
             initial.check_grounded(data)
         codes = _action_tokenizer(config, earlier).size if config.target.codec else 0

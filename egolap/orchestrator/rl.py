@@ -14,6 +14,7 @@ from egolap.cluster import ray_backend
 from egolap.cluster.fleet import POLL_SECONDS, Fleet, FleetSpec, WorkItem
 from egolap.cluster.workers import Backend, Role
 from egolap.config.jobs import RlConfig
+from egolap.data import contract
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
 from egolap.evaluation.served import Measures
@@ -70,7 +71,10 @@ class RlRequirements(Requirements[RlConfig]):
         assert source is not None
         self._algorithm.check(config, data, source, trained_on)
         metadata = self._algorithm.metadata(config, source.metadata)
-        return metadata.having_seen(data) if data else metadata
+        if not data:
+            return metadata
+        robots = contract.with_profiles(metadata.embodiments, data, trained_on)
+        return metadata.model_copy(update={"embodiments": robots}).having_seen(data)
 
     def code_digest(self, config: RlConfig) -> str:
         name = wire.qualified_name(self._algorithm)

@@ -14,8 +14,8 @@ from egolap.checkpoints.manifest import Checkpoint
 from egolap.cluster.fleet import Fleet, FleetSpec
 from egolap.cluster.workers import Backend, Role
 from egolap.data.mixture import Mixture
-from egolap.evaluation import heldout, success
-from egolap.evaluation.paired import blocks_of, paired_difference
+from egolap.evaluation import heldout, served, success
+from egolap.evaluation.paired import blocks_of, has_interval, paired_difference
 from egolap.evaluation.served import Measures
 from egolap.orchestrator.opening import OpenRun
 from egolap.runs import records
@@ -120,17 +120,20 @@ def _log_success(step: int, episodes: success.Episodes) -> None:
 
 
 def _has_less_error(ours: Measures, incumbent: Measures, is_start: bool) -> bool:
-    """Whether the executed part is nearer in centimetres. Against the start, that alone is not enough.
+    """Whether the executed part is nearer: in centimetres or, without any tool poses, in the joints' degrees.
 
-    The gain must be beyond noise, in that error or else in the cost of the words, and turns must be no worse.
+    Against the start, the gain must be beyond noise, in that error or else in the cost of the words, and no angle
+    may be worse.
     """
-    nearer = bool(ours["error_cm"].mean() <= incumbent["error_cm"].mean())
+    leading = next(key for key in served.LEADING_ERRORS if key in ours)
+    nearer = served.mean(ours[leading]) <= served.mean(incumbent[leading])
     if not is_start:
         return nearer
+    blocks = blocks_of(ours["episode"])
     verdicts = {
-        key: paired_difference(ours[key][None], incumbent[key][None], blocks_of(ours["episode"]), True).verdict
-        for key in ("error_cm", "error_deg", "greedy_cost")
-        if key in ours and key in incumbent
+        key: paired_difference(ours[key][None], incumbent[key][None], blocks, True).verdict
+        for key in ("error_cm", "error_deg", "joint_error_deg", "greedy_cost")
+        if key in ours and key in incumbent and has_interval(ours[key], blocks)
     }
-    gained = "better" in (verdicts["error_cm"], verdicts.get("greedy_cost"))
-    return nearer and gained and verdicts["error_deg"] != "worse"
+    gained = "better" in (verdicts.get(leading), verdicts.get("greedy_cost"))
+    return nearer and gained and "worse" not in (verdicts.get("error_deg"), verdicts.get("joint_error_deg"))

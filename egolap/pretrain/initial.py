@@ -23,8 +23,9 @@ def from_scratch(config: PretrainConfig, data: Mixture, codes: int = 0) -> Model
     """The metadata of a new model, with a tokenizer fitted to `data`. `codes` is the action tokenizer's size."""
     if config.lora.rank or config.freeze_vision or config.adapt != AdaptConfig():
         raise UserError("lora, freeze_vision and adapt are for a model that has weights; set base, or pass --init")
-    texts = _texts(config, data)
-    tokenizer = fit_tokenizer(texts, config.conventions, config.model.trunk.vocabulary, config.target.grounded, codes)
+    texts, vocabulary = _texts(config, data), config.model.trunk.vocabulary
+    joint_space = any(each.info.joints for each in data.sets.values())
+    tokenizer = fit_tokenizer(texts, config.conventions, vocabulary, config.target.grounded, codes, joint_space)
     trunk = config.model.trunk.model_copy(update={"vocabulary": Tokenizer(tokenizer, config.conventions).size})
     metadata = ModelMetadata(
         model=config.model.model_copy(update={"trunk": trunk}),
@@ -70,6 +71,17 @@ def resumed(config: PretrainConfig, metadata: ModelMetadata, data: Mixture) -> M
     robots = contract.as_trained(metadata.embodiments, data)
     expert_trained = metadata.expert_trained or config.flow_weight > 0
     return metadata.model_copy(update={"embodiments": robots, "expert_trained": expert_trained})
+
+
+def check_joint_space(config: PretrainConfig, data: Mixture) -> None:
+    """Refuse settings under which a robot in joint space, which has no text to learn, would teach nothing."""
+    if config.target.codec or not config.flow_weight:
+        data.require_language("pre-training with action codes, or with flow_weight=0,")
+    if config.insulation and all(each.info.joints for each in data.sets.values()):
+        raise UserError(
+            f"{data.location} is in joint space, which has no language actions, so the trunk can learn only from the "
+            "flow loss; set insulation=false"
+        )
 
 
 def check_grounded(data: Mixture) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from egolap.config.jobs import JobConfig
 from egolap.evaluation import success
 from egolap.evaluation.paired import Difference
+from egolap.evaluation.served import LEADING_ERRORS
 from egolap.report import charts, simulation
 from egolap.report.charts import Chart
 from egolap.report.findings import LEVELS, Finding
@@ -19,6 +20,8 @@ TITLES = {
     "chunk_error_cm": "Error over the whole chunk, cm",
     "error_deg": "Error over the executed part, degrees",
     "chunk_error_deg": "Error over the whole chunk, degrees",
+    "joint_error_deg": "Joints' error over the executed part, degrees",
+    "chunk_joint_error_deg": "Joints' error over the whole chunk, degrees",
     "gripper_caught": "Gripper changes caught",
 }
 
@@ -84,10 +87,12 @@ def findings(served: Served) -> Iterator[Finding]:
     if served.step == 0:
         advice = "The curves show how its steps did. Try a lower `optimizer.learning_rate`, or more steps."
         yield Finding("problem", "No step has beaten the start beyond noise, so the run serves its start.", advice)
-    if error := served.figures.get("error_cm"):
-        yield _still_finding(error)
+    for key, unit in LEADING_ERRORS.items():
+        if not (error := served.figures.get(key)):
+            continue
+        yield _still_finding(error, unit)
         if error.from_start:
-            fact = f"Its error went from the start's {error.start:.2f} cm to {error.value:.2f} cm"
+            fact = f"Its error went from the start's {error.start:.2f}{unit} to {error.value:.2f}{unit}"
             fact += f" ({_interval(error.from_start, '+.2g')})."
             advice = "With `keep_best=true`, a run keeps its start unless a step beats it."
             level = LEVELS[error.from_start.verdict]
@@ -143,8 +148,8 @@ def _success_finding(figure: Figure) -> Finding:
     return Finding(LEVELS[figure.from_start.verdict] if figure.value else "problem", fact)
 
 
-def _still_finding(error: Figure) -> Finding:
-    figures = f"{error.value:.2f} cm off over the executed part, against {error.still:.2f} cm"
+def _still_finding(error: Figure, unit: str) -> Finding:
+    figures = f"{error.value:.2f}{unit} off over the executed part, against {error.still:.2f}{unit}"
     if error.from_still:
         figures += f" ({_interval(error.from_still, '+.2g')})"
         if error.from_still.verdict == "better":

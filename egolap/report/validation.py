@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from egolap.evaluation import heldout
-from egolap.evaluation.paired import Difference, blocks_of, paired_difference
+from egolap.evaluation.paired import Difference, blocks_of, has_interval, paired_difference
 from egolap.evaluation.served import Measures
 from egolap.runs import records
 from egolap.runs.folder import Row, RunFolder
@@ -51,6 +51,6 @@ def _paired(
     blocks: Int[np.ndarray, " N"],
     higher_is_better: bool = False,
 ) -> Difference | None:
-    if len(set(blocks)) < 2:
+    if not has_interval(ours, blocks):
         return None
     return paired_difference(ours[None], theirs[None], blocks, True, higher_is_better)

@@ -1,4 +1,4 @@
-"""Translates between the messages of openpi's and LAP's clients and a policy's requests and answers."""
+"""Answers a client's message with a policy. The transport is openpi's: one msgpack map each way."""
 
 from typing import Annotated, Any
 
@@ -10,7 +10,10 @@ from egolap import wire
 from egolap.data.episode import Camera
 from egolap.errors import UserError
 from egolap.language.prompt import FRAME_NAMES
-from egolap.policy import Answer, Mode, Policy, Request
+from egolap.policy import Mode, Policy, Request
+from egolap.request import channels_last
+from egolap.serving import stock_clients
+from egolap.serving.stock_clients import ALOHA, ALOHA_RESET_POSE
 
 IMAGE_KEYS: dict[str, Camera] = {
     "base_0_rgb": "base",
@@ -26,26 +29,36 @@ IMAGE_KEYS: dict[str, Camera] = {
     "image": "base",
     "wrist_image": "left_wrist",
 }
+ALOHA_CAMERAS: dict[str, Camera] = {
+    "cam_high": "base",
+    "cam_left_wrist": "left_wrist",
+    "cam_right_wrist": "right_wrist",
+}
+ALOHA_UNUSED_CAMERA = "cam_low"
 ROTATION_VALUES = 18  # in two arms' rotation matrices, which have an image's shape but are not one
 DROID_STATE = ("joint_position", "gripper_position")
 FRAMES = {words: frame for frame, words in FRAME_NAMES.items()}
 
 
 class Message(pydantic.BaseModel):
-    """The fields of a client's request. Other keys are ignored, as openpi does, unless they hold an image."""
+    """The fields of a client's request. Other keys are its observation, or are ignored unless they hold an image."""
 
-    prompt: str
+    prompt: str | None = None
     observation: dict[str, Any] = {}
     frame_description: str | None = None
     embodiment: str | None = None
     text: Mode | None = None
     seed: Annotated[int, pydantic.Field(ge=0)] | None = None
+    # With an observation as it was recorded:
+    task: str | None = None
+    last_action: Any = None
+    rate: float | None = None
 
 
 def metadata(policy: Policy) -> dict[str, Any]:
     """Builds the first message that a client gets. An imported checkpoint does not record its rows a second."""
     steps = policy.metadata.model.expert.steps
-    robots = {
+    robots: dict[str, dict[str, Any]] = {
         name: {
             "frame": policy.frame_of(robot),
             "cameras": robot.cameras,
@@ -55,11 +68,29 @@ def metadata(policy: Policy) -> dict[str, Any]:
         }
         for name, robot in policy.robots.items()
     }
-    return {"embodiments": robots, "action_horizon": steps, "text": policy.modes}
+    for name, driver in policy.drivers.by_name.items():
+        keys = [names[0] for names in driver.keys]
+        robots[name]["recorded"] = {"keys": keys, "names": driver.profile.names, "rate": driver.profile.fps}
+    described = {"embodiments": robots, "action_horizon": steps, "text": policy.modes, "weights": policy.weights_digest}
+    return described | ({"reset_pose": ALOHA_RESET_POSE} if ALOHA.asset in robots else {})
 
 
-def read_request(frame: bytes | str) -> tuple[Request, Mode | None]:
-    """Decodes and checks a client's message, and returns the request and the kind of text that it asks for."""
+def reply(policy: Policy, frame: bytes | str, default_prompt: str | None = None) -> dict[str, Any]:
+    """Decodes and checks a client's message, and returns the fields of its reply."""
+    fields, message = _decode(frame)
+    prompt = next((text for text in (message.prompt, message.task, default_prompt) if text is not None), None)
+    if prompt is None:
+        raise UserError("prompt: Field required; send the instruction, or give the server one with --prompt")
+    values = fields | message.observation
+    has_task = message.task is not None and message.prompt is None
+    if has_task or any(str(key).startswith("observation.") for key in values):
+        return _targets(policy, message, prompt, values)
+    return _chunk(
+        policy, message, prompt, {str(key).removeprefix("observation/"): each for key, each in values.items()}
+    )
+
+
+def _decode(frame: bytes | str) -> tuple[dict[Any, Any], Message]:
     try:
         fields = wire.decode(frame) if isinstance(frame, bytes) else None
     except (ValueError, TypeError, LookupError, OverflowError, SyntaxError, msgpack.UnpackException):
@@ -67,21 +98,46 @@ def read_request(frame: bytes | str) -> tuple[Request, Mode | None]:
     if not isinstance(fields, dict):
         raise UserError("a request is one binary msgpack map, with arrays packed as openpi-client packs them")
     try:
-        message = Message.model_validate(fields)
+        return fields, Message.model_validate(fields)
     except pydantic.ValidationError as error:
         first = error.errors(include_input=False)[0]
         raise UserError(f"{first['loc'][0]}: {first['msg']}") from None
-    values = {str(key).removeprefix("observation/"): value for key, value in fields.items()} | message.observation
-    images = _images(values)
+
+
+def _targets(policy: Policy, message: Message, task: str, values: dict[str, Any]) -> dict[str, Any]:
+    """Answers an observation that is as its robot recorded it."""
+    if message.text or message.frame_description:
+        raise UserError("targets have no text or frame; leave out text and frame_description")
+    for key, value in values.items():
+        _refuse_encoded(key, value)
+    options = message.model_dump(include={"rate", "embodiment", "seed"})
+    return policy.act(values, task, last_action=message.last_action, **options)._asdict()
+
+
+def _chunk(policy: Policy, message: Message, prompt: str, values: dict[str, Any]) -> dict[str, Any]:
+    """Answers an observation that is in the model's own terms, or in those of a stock client."""
     if message.frame_description not in (None, *FRAMES):
         raise UserError(f"frame_description must be one of: {', '.join(FRAMES)}")
-    action_frame = FRAMES.get(message.frame_description or "")
-    return Request(message.prompt, images, _state(values), message.embodiment, action_frame, message.seed), message.text
+    state, embodiment = _state(values), message.embodiment
+    if client := stock_clients.recognise(values, state):
+        embodiment = stock_clients.choose_robot(client, policy, embodiment)
+    if client == ALOHA:
+        state, values = stock_clients.aloha_state(state), _aloha_images(values["images"])
+    frame = FRAMES.get(message.frame_description or "")
+    request = Request(prompt, _images(values), state, embodiment, frame, message.seed)
+    (answer,) = policy.answer([request], message.text)
+    actions = stock_clients.stock_actions(client, state, answer.actions)
+    return answer._asdict() | {"actions": actions, "reasoning": answer.language_action}  # where LAP's clients look
 
 
-def write_reply(answer: Answer) -> dict[str, Any]:
-    """Converts an answer to a reply's fields. LAP's clients look for the language action under `reasoning`."""
-    return answer._asdict() | {"reasoning": answer.language_action}
+def _aloha_images(images: dict[str, Any]) -> dict[str, Any]:
+    used = {key: image for key, image in images.items() if key != ALOHA_UNUSED_CAMERA}
+    return {ALOHA_CAMERAS.get(key, str(key)): channels_last(image) for key, image in used.items()}
+
+
+def _refuse_encoded(key: str, value: Any) -> None:
+    if isinstance(value, bytes):  # a small JPEG can decode to far more than a message may hold
+        raise UserError(f"{key!s:.80} must be an array, and an image one of shape (height, width, 3)")
 
 
 def _images(values: dict[str, Any]) -> dict[Camera, Any]:
@@ -91,8 +147,7 @@ def _images(values: dict[str, Any]) -> dict[Camera, Any]:
         if key in IMAGE_KEYS and value is not None:
             if IMAGE_KEYS[key] in images:
                 raise UserError(f"{key} is a second image for the {IMAGE_KEYS[key]} camera; send one")
-            if isinstance(value, bytes):  # a small JPEG can decode to far more than a message may hold
-                raise UserError(f"{key} must be an array of shape (height, width, 3)")
+            _refuse_encoded(key, value)
             images[IMAGE_KEYS[key]] = value
         elif isinstance(value, np.ndarray) and value.ndim == 3 and 3 in value.shape and value.size > ROTATION_VALUES:
             raise UserError(f"{key:.80} is no camera; use base_0_rgb, left_wrist_0_rgb or right_wrist_0_rgb")

@@ -1,5 +1,6 @@
 """`egolap serve`: a websocket server for a policy, with one thread for each client."""
 
+import base64
 import contextlib
 import hmac
 import ipaddress
@@ -8,6 +9,7 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Sequence
 from http import HTTPStatus
 from typing import cast
 
@@ -36,13 +38,28 @@ def serve(
     embodiment: str | None = None,
     top_speed: float | None = None,
     top_turn_rate: float | None = None,
+    top_joint_speed: float | None = None,
+    workspace: Sequence[float] | None = None,
+    prompt: str | None = None,
 ) -> None:
-    """Serves a checkpoint until SIGINT or SIGTERM. The port is bound at once, and listens after compilation."""
+    """Serves a checkpoint until SIGINT or SIGTERM. The port is bound at once, and listens after compilation.
+
+    `prompt` is the instruction for clients that send none. `Policy` describes the limits.
+    """
     with _bind(host, port, token) as listener:
-        policy = Policy(checkpoint, precision, seed, embodiment, top_speed=top_speed, top_turn_rate=top_turn_rate)
+        policy = Policy(
+            checkpoint,
+            precision,
+            seed,
+            embodiment,
+            top_speed=top_speed,
+            top_turn_rate=top_turn_rate,
+            top_joint_speed=top_joint_speed,
+            workspace=workspace,
+        )
         policy.compile()
         clients = Clients()
-        running = listen(listener, Handler(policy, token, clients))
+        running = listen(listener, Handler(policy, token, clients, prompt))
         # Its clients' threads are daemons too, so that none of them can keep the process alive.
         accepting = threading.Thread(target=running.serve_forever, daemon=True)
         accepting.start()
@@ -98,8 +115,8 @@ def _bind(host: str, port: int, token: str) -> socket.socket:
 class Handler:
     """Admits clients, and answers their requests."""
 
-    def __init__(self, policy: Policy, token: str, clients: Clients) -> None:
-        self._policy = policy
+    def __init__(self, policy: Policy, token: str, clients: Clients, prompt: str | None = None) -> None:
+        self._policy, self._prompt = policy, prompt
         self.token = token
         self._clients = clients
 
@@ -107,8 +124,7 @@ class Handler:
         """Answers a health check, or refuses a bad token or a client too many. None lets the handshake go on."""
         if request.path == "/healthz":
             return connection.respond(HTTPStatus.OK, "OK\n")
-        given = "".join(request.headers.get_all("Authorization")).encode(errors="surrogateescape")
-        if self.token and not hmac.compare_digest(given, f"Api-Key {self.token}".encode()):
+        if self.token and not hmac.compare_digest(_given_token(request), self.token.encode()):
             return connection.respond(HTTPStatus.UNAUTHORIZED, "give the server's token as the client's api_key\n")
         if not self._clients.admit(cast(Connection, connection)):
             return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, f"{self._clients.places} clients are connected\n")
@@ -129,19 +145,25 @@ class Handler:
 
     def _reply(self, frame: bytes | str, start: float, previous: dict[str, float]) -> bytes | str:
         try:
-            request, mode = protocol.read_request(frame)
-            policy_start = time.perf_counter()
-            (answer,) = self._policy.answer([request], mode)
+            reply = protocol.reply(self._policy, frame, self._prompt)
         except UserError as error:
             return str(error)
         except Exception:
             log.exception("a request failed")
             return "the request failed; see the server's log"
-        timings = {
-            "policy_timing": {"infer_ms": _ms_since(policy_start)},
-            "server_timing": {"infer_ms": _ms_since(start)} | previous,
-        }
-        return wire.pack(protocol.write_reply(answer) | timings)
+        timing = {"infer_ms": _ms_since(start)}
+        return wire.pack(reply | {"policy_timing": timing, "server_timing": timing | previous})
+
+
+def _given_token(request: Request) -> bytes:
+    """Reads a client's `api_key`, or else the password in its address, since openpi's scripts take only a host."""
+    scheme, _, given = (
+        "".join(request.headers.get_all("Authorization")).encode(errors="surrogateescape").partition(b" ")
+    )
+    if scheme == b"Basic":
+        with contextlib.suppress(ValueError):
+            return base64.b64decode(given).partition(b":")[2]
+    return given if scheme == b"Api-Key" else b""
 
 
 def _ms_since(start: float) -> float:

@@ -130,6 +130,7 @@ def _batches(chunks: Iterator[tuple[Chunk, Range]]) -> Iterator[tuple[list[Chunk
 
 def _normalised_chunks(dataset: Mixture, split: ConcatenatedSplit, count: int) -> Iterator[tuple[Chunk, Range]]:
     """Yields evenly spaced chunks, normalised as in pre-training, each with the range that normalised it."""
+    dataset.require_language("an action tokenizer")
     robots = contract.robots_for_datasets(contract.adapt({}, dataset), dataset)
     for position in split.evenly_spaced(count):
         sample = split[position]

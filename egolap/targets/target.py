@@ -21,7 +21,7 @@ def make_target(config: TargetConfig, processor: Processor, codec: files.PathLik
     """Build the target that `config` names. `codec` is the run's copy of the action tokenizer, if it needs one."""
     before = functools.partial(reasons, config)
     if config.actions == "language":
-        return TextTarget(before, lambda samples: [processor.target(sample).action for sample in samples])
+        return TextTarget(before, lambda samples: [processor.target(sample).action or [] for sample in samples])
     if config.actions == "none":
         return TextTarget(before, lambda samples: [list[int]() for _ in samples])
     action_tokenizer = codecs.open_codec(codec, [config.actions])
