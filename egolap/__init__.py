@@ -9,6 +9,7 @@ from typing import Any
 # A command that shares its name with a module, such as `pretrain` or `plan`, has a longer name here.
 _DEFINITIONS = {
     "AnnotatorConfig": "annotation.annotator:AnnotatorConfig",
+    "Client": "client:Client",
     "FastConfig": "config.codecs:FastConfig",
     "GridConfig": "config.grid:GridConfig",
     "GrpoConfig": "config.jobs:GrpoConfig",
@@ -33,6 +34,7 @@ _DEFINITIONS = {
     "import_checkpoint": "conversion.convert:import_checkpoint",
     "inspect": "report.inspection:inspect",
     "install_benchmark": "benchmarks.interpreters:install",
+    "list_presets": "data.presets:list_presets",
     "load_config": "config.loading:load",
     "load_dataset": "data.mixture:load_dataset",
     "load_spec": "data.spec:load_spec",
@@ -41,6 +43,7 @@ _DEFINITIONS = {
     "plan_grpo": "plan:plan_grpo",
     "plan_pretraining": "plan:plan_pretraining",
     "prepare": "data.prepare:prepare",
+    "read_preset": "data.presets:read_preset",
     "read_rollouts": "runs.records:read_rollouts",
     "retrieve": "evaluation.retrieval:retrieve",
     "rl": "orchestrator.task_rl:rl",

@@ -1,8 +1,13 @@
 """Folders that may be named as on the Hugging Face hub, or as in Cloud Storage."""
 
+import collections
+import contextlib
 import fnmatch
+import glob
+import itertools
 import logging
 import re
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import Literal
@@ -15,6 +20,7 @@ from egolap.errors import UserError
 from egolap.files import PathLike
 
 PUBLIC_BUCKETS = ("gs://openpi-assets/", "gs://big_vision/")  # read without looking for credentials
+BEGINNING_BYTES, BEGINNING_FILES = 1 << 27, 6  # of a dataset that is only looked at; the latter of each LeRobot folder
 log = logging.getLogger(__name__)
 
 
@@ -22,17 +28,67 @@ def fetch(source: PathLike, kind: Literal["model", "dataset"], patterns: list[st
     """Returns `source` if it exists locally, and otherwise downloads the repository `owner/name` to the hub's cache."""
     if kind == "model" and str(source).startswith("gs://"):
         return _from_bucket(str(source).rstrip("/"), patterns or ["*"])
+    if local := _local(source):
+        return local
+    from huggingface_hub import snapshot_download
+
+    with _explaining(str(source), kind):
+        return Path(snapshot_download(str(source), repo_type=kind, allow_patterns=patterns))
+
+
+def fetch_beginning(source: PathLike) -> tuple[Path, bool]:
+    """Like `fetch` for a dataset, but downloads only its metadata and first episodes. It says whether that is all."""
+    from huggingface_hub import HfApi, RepoFile, constants
+
+    if _local(source) or constants.HF_HUB_OFFLINE:
+        return fetch(source, "dataset"), True
+    with _explaining(str(source), "dataset"):
+        tree = HfApi().list_repo_tree(str(source), repo_type="dataset", recursive=True)
+        sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+    chosen = _first_files(sizes)
+    return fetch(source, "dataset", list(map(glob.escape, chosen))), len(chosen) == len(sizes)
+
+
+def _first_files(sizes: dict[str, int]) -> list[str]:
+    """Chooses a dataset's metadata, and its first files until they pass `BEGINNING_BYTES`."""
+    chosen = [path for path in sizes if re.search(r"^meta/|(^|/)(features|dataset_info)\.json$", path)]
+    series = collections.defaultdict(list)
+    for path in sorted(sizes.keys() - set(chosen)):
+        # LeRobot keeps an episode's rows and each camera's video in folders of their own, so those take turns.
+        series[re.sub(r"chunk-\d+/.*", "", path) if "meta/info.json" in sizes else ""].append(path)
+    spent = 0
+    for turn in itertools.islice(itertools.zip_longest(*series.values()), None if "" in series else BEGINNING_FILES):
+        if spent > BEGINNING_BYTES:
+            break
+        chosen += filter(None, turn)
+        spent += sum(sizes[path] for path in turn if path)
+    return chosen
+
+
+def _local(source: PathLike) -> Path | None:
+    """Returns `source` if it exists, and None if it is a hub name."""
     local = Path(source).expanduser()
     if local.exists():
         return local.absolute()
-    name = str(source)
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or local.parent.exists():
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(source)) or local.parent.exists():
         raise UserError(f"{source}: no such file or folder; give a local path, or a hub name such as owner/name")
-    from huggingface_hub import errors, snapshot_download
+    return None
+
+
+@contextlib.contextmanager
+def _explaining(name: str, kind: str) -> Iterator[None]:
+    """Turns the hub's errors about a repository into one line, with the cure."""
+    from huggingface_hub import errors
+    from huggingface_hub.utils import httpx
 
     try:
-        return Path(snapshot_download(name, repo_type=kind, allow_patterns=patterns))
-    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
+        yield
+    except (
+        errors.HfHubHTTPError,
+        errors.LocalEntryNotFoundError,
+        errors.HFValidationError,
+        httpx.TransportError,
+    ) as error:
         response = getattr(error.__cause__, "response", getattr(error, "response", None))
         section = "datasets/" if kind == "dataset" else ""
         page = f"https://huggingface.co/{section}{name}"

@@ -120,7 +120,7 @@ def test_a_comparison_leads_with_the_errors_beside_standing_still(capsys):
     worse = measures(1.5) | {"caught_changes": np.tile([0, 0, 1, 0], COUNT // 4)}
     baseline, arm = ([metrics._held_out_values(each)] for each in (worse, measures(1.0)))
     cells = {key: comparison._cell(key, arm, baseline, True) for key in ("sampled_cost", "gripper_caught", "error_cm")}
-    show_comparison({"arms": [{"name": "a", "steps": [2]} | cells], "caveats": [], "page": "p"}, as_json=False)
+    show_comparison({"arms": [{"name": "a", "steps": [2]} | cells], "caveats": [], "conclusions": [], "page": "p"}, as_json=False)
     assert [line.split(maxsplit=1)[1] for line in capsys.readouterr().out.splitlines()[1:4]] == [
         "error_cm 1 (-0.5; -0.5 to -0.5: better), standing still 2",
         "gripper_caught 0.75 (+0.5; +0.5 to +0.5: better), standing still 0",

@@ -8,12 +8,8 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from egolap.cli.options import (
-    Json,
-    Overrides,
-    Urdf,
-)
-from egolap.cli.output import show
+from egolap.cli.options import Json, Overrides, Urdf
+from egolap.cli.output import show, show_inspection, show_presets
 from egolap.errors import UserError
 
 app = typer.Typer()
@@ -62,6 +58,25 @@ def simulate(
 
 
 @app.command()
+def presets(
+    name: Annotated[str | None, Argument(help="A preset to print. Without one, all are listed.")] = None,
+    spec: Annotated[str | None, Option(help="A spec to print, where a config has the same name.")] = None,
+    mixture: Annotated[str | None, Option(help="A mixture to print, likewise.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List the configs, robot specs and mixtures that come with egolap, or print one to copy."""
+    from egolap.data.presets import list_presets, read_preset
+
+    asked = [(each, kind) for each, kind in ((name, None), (spec, "spec"), (mixture, "mixture")) if each]
+    if len(asked) > 1:
+        raise UserError("give one preset at a time")
+    if not asked:
+        return show_presets(list_presets(), as_json)
+    text = read_preset(*asked[0])
+    return show({"toml": text}, as_json) if as_json else print(text, end="")
+
+
+@app.command()
 def install(benchmark: Annotated[str, Argument(help="metaworld or libero.")], as_json: Json = False) -> None:
     """Install a published benchmark's simulator, in a Python environment of its own."""
     from egolap.benchmarks.interpreters import install
@@ -81,7 +96,7 @@ def inspect(
     """Say what a source or set holds, and draw frames beside their language actions."""
     from egolap.report.inspection import inspect
 
-    show(inspect(path, out, spec, overrides or (), urdf), as_json)
+    show_inspection(inspect(path, out, spec, overrides or (), urdf), as_json)
 
 
 @app.command()

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+SHOWN_COLUMNS = 40
 # What `compare` prints of each arm, in this order. Its page and its JSON have more.
 COMPARED = (
     *("success", "error_cm", "chunk_error_cm", "error_deg", "chunk_error_deg", "joint_error_deg"),
@@ -30,6 +31,30 @@ def _text(value: Any) -> str:
     if isinstance(value, float):
         return format(value, ".4g" if abs(value) < 1e4 else ".0f")
     return "-" if value is None else str(value)
+
+
+def show_presets(result: dict[str, dict[str, str]], as_json: bool) -> None:
+    """Print each kind of preset under a heading that says where it is used."""
+    if as_json:
+        return show(result, as_json)
+    headings = {
+        "config": "Configs, as in `egolap pretrain NAME`",
+        "spec": "Robot specs, as in `egolap data prepare --spec NAME`",
+        "mixture": "Mixtures, as in `extends = NAME` in a mixture's file",
+    }
+    for kind, presets in result.items():
+        print(headings[kind], *(f"  {name:<17} {summary}" for name, summary in presets.items()), "", sep="\n")
+    return print("`egolap presets NAME` prints one.")
+
+
+def show_inspection(result: dict[str, Any], as_json: bool) -> None:
+    """Print what `inspect` found. A long list of columns is cut, and a draft comes last, to be copied."""
+    result = dict(result)
+    if not as_json and (more := len(result.get("columns", ())) - SHOWN_COLUMNS) > 0:
+        result["columns"] = [*result["columns"][:SHOWN_COLUMNS], f"and {more} more, which --json lists"]
+    if "draft" in result:
+        result["draft"] = result.pop("draft")
+    show(result, as_json)
 
 
 def show_evaluation(result: dict[str, Any], as_json: bool) -> None:
@@ -68,7 +93,9 @@ def show_comparison(result: dict[str, Any], as_json: bool) -> None:
             if key in arm:
                 still = f", standing still {arm[key]['still']:.4g}" if "still" in arm[key] else ""
                 lines[arm["name"]].append(f"{key} {_with_difference(arm[key])}{still}")
-    return show(lines | {"note": result["caveats"], "page": result["page"]}, as_json)
+    return show(
+        lines | {"conclusion": result["conclusions"], "note": result["caveats"], "page": result["page"]}, as_json
+    )
 
 
 def show_success(result: dict[str, Any], as_json: bool) -> None:

@@ -31,10 +31,8 @@ def read_chains(spec: Spec, description: Path | None) -> list[Chain | None]:
     chains: list[Chain | None] = []
     for arm in spec.arms:
         joints = arm.joints
-        if joints and joints.link and description:
+        if joints and description:
             chains.append(read_chain(description, joints.link, joints.mount))
-        elif joints and description:
-            raise UserError("the spec does not say which link is the tool; add arms.0.joints.link=NAME, for each arm")
         elif joints and not spec.in_joint_space:
             raise UserError(
                 "this spec gives joint angles, so it needs the robot's URDF or MJCF; pass --urdf FILE, "
@@ -77,7 +75,9 @@ def _from_urdf(robot: ElementTree.Element, link: str) -> Iterator[Joint]:
     """Yields a URDF's joints, from `link` back to the root."""
     above = {_attribute(joint, "child", "link"): joint for joint in robot.findall("joint")}
     if link not in above:
-        raise NoSuchLinkError(f"no joint leads to the spec's link '{link}'; its links are {', '.join(above) or 'none'}")
+        raise NoSuchLinkError(
+            f"no joint leads to the spec's joints.link '{link}'; its links are {', '.join(above) or 'none'}"
+        )
     while link in above:
         joint = above.pop(link)  # removed, so that a cycle ends
         kind = joint.get("type", "")
@@ -124,7 +124,9 @@ def _from_mjcf(file: Path, link: str) -> Iterator[Joint]:
     sites = [site.name for site in spec.sites if site.name]
     bodies = [body.name for body in spec.bodies if body.name]
     if link not in sites + bodies:
-        raise NoSuchLinkError(f"it has no site or body '{link}', only {', '.join(sites + bodies)}")
+        raise NoSuchLinkError(
+            f"it has no site or body '{link}' for the spec's joints.link, only {', '.join(sites + bodies)}"
+        )
     if link in sites:
         site = model.site(link)
         yield fixed(site)

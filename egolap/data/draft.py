@@ -7,16 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from egolap.config import loading
 from egolap.data import forms, interpret
 from egolap.data.sources.source import Recording
-from egolap.data.spec import ROTATION_SIZES
+from egolap.data.spec import MAX_JOINTS, PRESETS, ROTATION_SIZES, load_spec
 from egolap.errors import UserError
 
 POSE = re.compile(r"cartesian|pose|\bee|eef|end|tcp|tool", re.IGNORECASE)
 GRIPPER = re.compile(r"gripper|effector|finger|ee-(state|action)", re.IGNORECASE)
-JOINT = re.compile(r"joint|shoulder|elbow|wrist|waist|arm-state.position|\bj\d", re.IGNORECASE)
+JOINT = re.compile(r"joint|shoulder|elbow|wrist|waist|forearm|arm-state.position|\bj\d", re.IGNORECASE)
 RATE = re.compile(r"vel|speed|effort|torque|wrench|force|delta", re.IGNORECASE)
 AXES = ("x", "y", "z", "-x", "-y", "-z")
+LARGEST_DEGREES = 720
 Table = dict[str, Any]
 
 
@@ -38,10 +40,11 @@ class Draft(NamedTuple):
 
     def toml(self) -> str:
         """Writes the spec as TOML."""
-        lines = [f"{key} = {_inline(value)}" for key, value in self.table.items() if key != "arms"]
-        for arm in self.table["arms"]:
-            lines += ["", "[[arms]]"]
-            lines += [f"{key} = {_inline(value)}" for key, value in arm.items()]
+        limbs = {key: self.table.get(key, []) for key in ("arms", "hands")}
+        lines = [f"{key} = {_inline(value)}" for key, value in self.table.items() if key not in limbs]
+        for key, tables in limbs.items():
+            for table in tables:
+                lines += ["", f"[[{key}]]", *(f"{name} = {_inline(value)}" for name, value in table.items())]
         return "\n".join(lines) + "\n"
 
 
@@ -78,7 +81,9 @@ def draft(recording: Recording, columns: Sequence[Column], absent: Sequence[str]
         unknown.append("which columns hold the tool's pose or the joints; hands are given by five keypoints each")
     for side, arm in enumerate(arms):
         if "joints" in arm:
-            unknown.append("the tool's link and axes, and the joints' zeros; pass --urdf, and name its link")
+            unknown.append(
+                "the tool's link and axes, and the joints' zeros; for language actions, pass --urdf and set joints.link"
+            )
         else:
             unknown += arm.pop("unknown")
             unknown.append("the tool's axes; those that most often point down and forward are assumed")
@@ -91,6 +96,16 @@ def draft(recording: Recording, columns: Sequence[Column], absent: Sequence[str]
         table["instruction"] = {"default": "do the task"}
         unknown.append("the task: the instruction is blank")
     return Draft(table | {"arms": arms}, list(dict.fromkeys(unknown)))
+
+
+def draft_from_preset(name: str, recording: Recording, absent: Sequence[str]) -> Draft:
+    """Drafts a spec for a recording of a preset's robot. Where its cameras have other names, those are guessed."""
+    table, names = loading.read_extended(name, PRESETS), [*recording.cameras, *absent]
+    if all(interpret.first_of(each, names) for each in load_spec(name).cameras.values()):
+        return Draft({"extends": name}, [])
+    unknown: list[str] = []
+    kept = {key: value for key, value in table.items() if key != "recognise"}
+    return Draft(kept | {"cameras": _cameras(names, unknown)}, unknown)
 
 
 def _cameras(names: Sequence[str], unknown: list[str]) -> dict[str, str]:
@@ -226,10 +241,17 @@ def _joints(columns: Sequence[Column]) -> list[Table]:
         for start in range(len(is_joint) - 3):
             begins_a_run = start == 0 or not is_joint[start - 1]
             if begins_a_run and all(is_joint[start : start + 4]):
-                largest = np.abs(column.values[:, start : start + 4]).max()
-                unit = "deg" if largest > interpret.LARGEST_RADIANS else "rad"
-                found.append({"column": column.name, "start": start, "unit": unit, "link": "?"})
+                count = min([*is_joint, False].index(False, start) - start, MAX_JOINTS)
+                unit = _joint_unit(column.values[:, start : start + count])
+                found.append({"column": column.name, "start": start, "count": count, "unit": unit})
     return found[:2]
+
+
+def _joint_unit(values: np.ndarray) -> str:
+    largest = np.abs(values).max()
+    if largest > LARGEST_DEGREES:
+        return "ticks"
+    return "deg" if largest > interpret.LARGEST_RADIANS else "rad"
 
 
 def _is_joint(label: str) -> bool:

@@ -123,6 +123,8 @@ def prepare(
         if not partial:
             _check_cameras(found.spec, written)
         notes = [*found.problems, *found.notes, *recording.notes]
+        if found.spec.in_joint_space:
+            notes.append("it is in joint space, so it has no language actions: `pretrain`, `eval` and `serve` take it")
         writing.finish(folder, written, found.spec, name=Path(source).resolve().name, notes=notes)
         (folder / SPEC_FILE).write_text(found.spec.model_dump_json(indent=1), encoding="utf-8")
         if found.spec.arms and not found.spec.head:

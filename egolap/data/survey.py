@@ -75,7 +75,7 @@ def survey(source: Source, spec: Spec, description: Path | None) -> Survey:
             lacking.append(names)
     problems = [*source.problems, *_camera_problems(source, lacking, present)]
 
-    missing = _missing_files(source, chosen)
+    missing = missing_files(source, chosen)
     if missing:
         complete = len(source.indices) - len(missing)
         first = os.path.relpath(next(iter(missing.values())), source.root)
@@ -88,21 +88,18 @@ def survey(source: Source, spec: Spec, description: Path | None) -> Survey:
         notes.append(f"the recording's own {fps:g} fps is used, not the spec's {spec.fps:g}")
     frame = spec.frame or _default_frame(spec, has_wrist_camera="left_wrist" in cameras)
     resolved = spec.model_copy(update={"cameras": cameras, "frame": frame})
-    if frame == "joint":
-        notes.append(
-            "it is in joint space: its action expert can be trained and served, but it has no language actions"
-        )
     return Survey(Interpreter(resolved, interpreter.chains), chosen, missing, problems, doubts, notes)
 
 
-def sample[T](source: Source, count: int, read: Callable[[int], T]) -> dict[int, T]:
-    """Applies `read` to at most `count` episodes, evenly spaced among those whose poses are there.
+def sample[T](source: Source, count: int, read: Callable[[int], T], cameras: Sequence[str] = ()) -> dict[int, T]:
+    """Applies `read` to at most `count` episodes, evenly spaced among those whose poses and `cameras` are there.
 
     An episode that cannot be read is left out, and it is an error only if none can be.
     """
-    available = [index for index in source.indices if all(file.exists() for file in source.files(index, ()))]
+    missing = missing_files(source, cameras)
+    available = [index for index in source.indices if index not in missing]
     if not available:
-        lacks = f"{source.files(source.indices[0], ())[0]} is missing" if source.indices else "it lists none"
+        lacks = f"{missing[source.indices[0]]} is missing" if source.indices else "it lists none"
         raise UserError(f"{source.root} has no episode to read: {lacks}; complete the download")
     found, errors = {}, []
     for index in dict.fromkeys(available[i * len(available) // count] for i in range(count)):
@@ -138,7 +135,7 @@ def _camera_problems(source: Source, lacking: Sequence[Sequence[str]], present: 
     return problems
 
 
-def _missing_files(source: Source, cameras: Sequence[str]) -> dict[int, Path]:
+def missing_files(source: Source, cameras: Sequence[str]) -> dict[int, Path]:
     """Finds the first missing file of each episode that lacks any."""
     missing = {}
     for index in source.indices:

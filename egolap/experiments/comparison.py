@@ -22,6 +22,7 @@ from egolap.data import contract
 from egolap.data.mixture import Mixture
 from egolap.errors import UserError
 from egolap.evaluation.paired import paired_difference
+from egolap.experiments.conclusions import conclusions
 from egolap.experiments.metrics import BY_TASK, METRICS, Protocol, Values
 from egolap.orchestrator import closed_loop
 from egolap.report import charts, page, task_rl
@@ -40,10 +41,11 @@ IGNORED = (
 )
 AXES = {"step": "step", "tokens": "sampled tokens", "seconds": "seconds"}
 CURVES = {
-    "heldout_error_cm": "Served error in validation, cm",
-    "heldout_sampled_cost": "Held-out sampled cost",
-    "cost": "Training cost of valid completions",
-    "text_loss": "Text loss",
+    "heldout_error_cm": "During training: error in validation, cm",
+    "heldout_joint_error_deg": "During training: joints' error in validation, degrees",
+    "heldout_sampled_cost": "During training: sampled cost in validation",
+    "cost": "During training: cost of valid completions",
+    "text_loss": "During training: text loss",
 }
 
 Arms = Mapping[str, Sequence[RunFolder]]
@@ -143,8 +145,11 @@ def compare_arms(
     titles = {key: metric.title for key, metric in METRICS.items() if any(key in result for result in results)}
     sections = _success_curves(arms)
     sections |= {title: [_overlay(arms, key, axis) for axis in AXES] for key, title in CURVES.items()}
-    page.write_page("compare.html", out, sections, title="Comparison", result=summary, metrics=titles)
-    return summary
+    concluded = conclusions(results)
+    page.write_page(
+        "compare.html", out, sections, title="Comparison", result=summary, metrics=titles, conclusions=concluded
+    )
+    return summary | {"conclusions": [finding.fact for finding in concluded]}
 
 
 def _cell(key: str, arm: Measured, baseline: Measured, same_seeds: bool) -> dict[str, Any]:
@@ -194,7 +199,7 @@ def _caveats(arms: Arms, data: Mixture | None) -> list[str]:
     """What a reader must know to trust the table."""
     single = [json.dumps(name, ensure_ascii=False) for name, runs in arms.items() if len(set(map(_seed, runs))) == 1]
     if len(single) >= max(3, len(arms)):
-        single = ["Each arm"]
+        single = ["Each variant"]
     caveats = [f"{name} has one seed, so its interval leaves out chance in training." for name in single]
     if not data:
         return caveats
@@ -204,7 +209,7 @@ def _caveats(arms: Arms, data: Mixture | None) -> list[str]:
         robots = contract.robots_for_datasets(embodiments, data, trained_on=True)
         scales.add(repr([robot.statistics.actions for robot in robots.values()]))
     if len(scales) > 1:
-        caveats.append("The arms normalise actions differently, so their flow losses are not on one scale.")
+        caveats.append("The variants normalise actions differently, so their flow losses are not on one scale.")
     return caveats
 
 

@@ -1,7 +1,7 @@
 """Charts, as the data and layout that Plotly draws."""
 
 import html
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,8 @@ COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7
 INVALID, FAINT = "#d55e00", "#c9ced6"
 DASHED = {"color": "#7f7f7f", "dash": "dash", "width": 1.5}
 DASHES = ("solid", "dot", "dash", "dashdot")
+LOG = {"type": "log", "minorloglabels": "complete"}
+LEAST_COST = 0.1  # that a log axis shows
 MAX_POINTS = 120
 MAX_BARS = 12
 CAPPED = "Mean over valid completions, each capped at 1001."
@@ -41,11 +43,17 @@ def axes(x: str = "step", **y: Any) -> dict[str, Any]:
     return {"xaxis": {"title": {"text": x}}, "yaxis": y}
 
 
+def condensed(
+    x: Sequence[float], y: Sequence[float], most: int, average: Callable[[np.ndarray], Any]
+) -> tuple[list[float], list[float]]:
+    """Reduce a curve to at most `most` points, each the `average` of some neighbours."""
+    parts = np.array_split(np.array([x, y], float), min(len(x), most), axis=1) if len(x) else []
+    return [float(average(part[0])) for part in parts], [float(average(part[1])) for part in parts]
+
+
 def line(name: str, x: Sequence[float], y: Sequence[float], **style: Any) -> dict[str, Any]:
     """A line through the points. Where there are more than a chart can show, neighbours give their median."""
-    parts = np.array_split(np.array([x, y], float), min(len(x), MAX_POINTS), axis=1) if len(x) else []
-    points = [np.median(part, axis=1).tolist() for part in parts]
-    xs, ys = [point[0] for point in points], [point[1] for point in points]
+    xs, ys = condensed(x, y, MAX_POINTS, np.median)
     return {"name": label(name, 120), "x": xs, "y": ys, "mode": "lines" if len(x) > 20 else "lines+markers"} | style
 
 
@@ -86,7 +94,7 @@ def reward_bands(spans: Sequence[Span]) -> Chart:
     """Chart the quantiles of valid completions' rewards, above the share of invalid ones."""
     known = [span for span in spans if span.quantiles]
     steps = [span.last for span in known]
-    values = np.array([span.quantiles for span in known]).reshape(-1, 5).T
+    values = np.maximum(-np.array([span.quantiles for span in known]).reshape(-1, 5).T, LEAST_COST)
     hidden = {"mode": "lines", "line": {"width": 0}}
     data = []
     for name, low, high, opacity in (("5–95%", 0, 4, 0.15), ("25–75%", 1, 3, 0.3)):
@@ -95,10 +103,13 @@ def reward_bands(spans: Sequence[Span]) -> Chart:
     data.append(line("median", steps, values[2], line={"color": COLOURS[0]}))
     invalid = [span.reasons.total() / span.count for span in spans]
     data.append(line("invalid", [span.last for span in spans], invalid, yaxis="y2", line={"color": INVALID}))
-    layout = axes(title={"text": "reward"}, domain=[0.3, 1])
+    # Costs have a long tail, beside which the median would lie flat on a linear axis. Their negatives are rewards.
+    layout = axes(title={"text": "reward"}, domain=[0.3, 1], autorange="reversed", tickprefix="−", **LOG)
     layout["xaxis"]["anchor"] = "y2"
     layout["yaxis2"] = {"title": {"text": "invalid"}, "domain": [0, 0.22], "tickformat": ".1~%", "rangemode": "tozero"}
-    note = "Valid completions, with the invalid share apart. Zero is a perfect match."
+    note = (
+        f"Valid completions, on a log scale, with the invalid share apart. A perfect match is drawn at −{LEAST_COST}."
+    )
     return Chart("Reward over time", note, data, layout, wide=True)
 
 

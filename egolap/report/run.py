@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from egolap import files
+from egolap.checkpoints.manifest import Checkpoint
 from egolap.config.base import flatten
 from egolap.config.jobs import GrpoConfig, PretrainConfig
 from egolap.config.task_rl import TaskRlConfig
@@ -43,7 +44,9 @@ def report(location: files.PathLike, out: files.PathLike | None = None) -> dict[
         spans = rollouts.summarise(logged)
         sections |= _grpo_sections(config, from_start, spans)
         found += findings.of_grpo(config, rows, spans, validations)
-        shown_groups = groups.pick_groups(logged, _dataset(run))
+        reasons = config.sampling.mode == "reasoning"
+        marker = Checkpoint.open(run.start).metadata.conventions.action_marker if reasons else ""
+        shown_groups = groups.pick_groups(logged, _dataset(run), marker)
     elif isinstance(config, TaskRlConfig):
         sections = task_rl.sections(run, rows, simulated)
         found += task_rl.findings_of(run, config, rows)
@@ -127,7 +130,9 @@ def _grpo_sections(config: GrpoConfig, rows: Sequence[Row], spans: Sequence[roll
         "Reward": [charts.reward_bands(spans), charts.reward_histogram(spans)] if spans else [],
         "Where the cost is": [
             curves("Held-out cost", "An invalid completion counts at its penalty.", heldout),
-            curves("Cost by term", "Eq. 8, mean over valid completions.", terms, stacked=True),
+            curves(
+                "Cost by term", "The three terms of the reward, as means over valid completions.", terms, stacked=True
+            ),
             charts.invalid_reasons(spans),
             charts.cost_by_arm(spans),
             charts.cost_by("Cost by task", spans, "instruction"),
@@ -154,12 +159,12 @@ def _grpo_sections(config: GrpoConfig, rows: Sequence[Row], spans: Sequence[roll
 
 def _pretraining_sections(rows: Sequence[Row]) -> dict[str, list[Chart]]:
     def loss(title: str, note: str, key: str) -> Chart:
-        return charts.curves(title, note, rows, {key: "training", f"heldout_{key}": "held-out"}, type="log")
+        return charts.curves(title, note, rows, {key: "training", f"heldout_{key}": "validation"}, **charts.LOG)
 
     return {
         "Loss": [
-            loss("Text loss", "Held-out: the averaged weights, on the action alone.", "text_loss"),
-            loss("Flow loss", "Eq. 6.", "flow_loss"),
+            loss("Text loss", "Cross-entropy, for each token of the language action.", "text_loss"),
+            loss("Flow loss", "The action expert's squared error in flow matching.", "flow_loss"),
         ],
         "Optimiser": [
             charts.curves("Gradient norm", "Before clipping.", rows, {"gradient_norm": "norm"}),

@@ -36,7 +36,7 @@ def served_curve(rows: Sequence[Row], results: Sequence[SimResult], axis: str) -
 
 def training_curve(rows: Sequence[Row], axis: str) -> tuple[list[float], list[float]]:
     """Success in the training episodes, against what was spent."""
-    return _smoothed(spent(rows, axis)[1:], findings.column(rows, "success"))
+    return charts.condensed(spent(rows, axis)[1:], findings.column(rows, "success"), POINTS, np.mean)
 
 
 def sections(run: RunFolder, rows: Sequence[Row], results: Sequence[SimResult]) -> dict[str, list[Chart]]:
@@ -110,7 +110,7 @@ def _by_task(run: RunFolder, rows: Sequence[Row], results: Sequence[SimResult]) 
     served, training = [], []
     for index, (task, (steps, successes)) in enumerate(outcomes.items()):
         style = {"line": charts.line_style(index)}
-        x, y = _smoothed(used[steps].tolist(), successes.tolist())
+        x, y = charts.condensed(used[steps].tolist(), successes.tolist(), POINTS, np.mean)
         training.append(charts.line(task, x, y, **style))
         rates = [statistics.fmean(row["success"] for row in each.episodes if row["task"] == task) for each in during]
         served += [charts.line(task, [used[each.step] for each in during], rates, **style)] if rates else []
@@ -119,8 +119,3 @@ def _by_task(run: RunFolder, rows: Sequence[Row], results: Sequence[SimResult]) 
         Chart("Each task, as served", "On layouts kept for choosing.", served, layout, wide=True),
         Chart("Each task, in training", "", training, layout, wide=True),
     ]
-
-
-def _smoothed(x: Sequence[float], y: Sequence[float]) -> tuple[list[float], list[float]]:
-    parts = np.array_split(np.array([x, y], float), min(len(x), POINTS), axis=1) if len(x) else []
-    return [float(part[0].mean()) for part in parts], [float(part[1].mean()) for part in parts]

@@ -30,6 +30,7 @@ class Info(pydantic.BaseModel):
     """The fields of `meta/info.json` that are used."""
 
     codebase_version: str
+    robot_type: Any = None
     fps: pydantic.PositiveFloat
     chunks_size: pydantic.PositiveInt = 1000
     total_episodes: int | None = None
@@ -51,6 +52,7 @@ class LeRobot(Source):
         if self._info.codebase_version not in VERSIONS:
             raise UserError(f"{root} is LeRobot {self._info.codebase_version}; egolap reads {', '.join(VERSIONS)}")
         self._shared = self._info.codebase_version == "v3.0"  # files hold many episodes
+        self.robot = str(self._info.robot_type or "")
         self.problems: list[str] = []
         self._episodes = self._read_listing()
         tasks = root / "meta" / ("tasks.parquet" if self._shared else "tasks.jsonl")
@@ -73,8 +75,9 @@ class LeRobot(Source):
             self._check_listing(len(set(data_files) - {self._path(index, None) for index in self.indices}))
 
     def files(self, index: int, cameras: Collection[str]) -> list[Path]:
-        """Lists an episode's Parquet file, and the video file of each of `cameras` that has videos."""
-        return [self._data_file(index), *(self._path(index, name) for name in cameras if name in self._videos)]
+        """Lists an episode's Parquet file, and the video file of each of `cameras` that should have one."""
+        videos = [name for name in cameras if name in (*self._videos, *self.absent)]
+        return [self._data_file(index), *(self._path(index, name) for name in videos)]
 
     def read(self, index: int) -> Recording:
         """Reads an episode, and checks its rows against the listing."""

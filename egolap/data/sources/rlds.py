@@ -42,6 +42,7 @@ class Rlds(Source):
             }
         with reading(root / "dataset_info.json"):
             info = json.loads((root / "dataset_info.json").read_bytes())
+            self.robot = str(info["name"])
             split, *others = sorted(info["splits"], key=lambda each: each["name"] != "train")
             self._starts = np.cumsum([0, *map(int, split["shardLengths"])])
             count = len(self._starts) - 1

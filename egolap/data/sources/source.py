@@ -12,6 +12,7 @@ from jaxtyping import Float
 
 from egolap.errors import UserError
 
+LFS_POINTER = b"version https://git-lfs"
 Pictures = Callable[[int], Iterable[bytes]]  # a JPEG for each frame, given the longest side that it may have
 
 
@@ -38,6 +39,7 @@ class Source(abc.ABC):
     absent: Sequence[str] = ()  # cameras that are declared, but have no files at all
     notes: Sequence[str] = ()  # what is there, but is not read
     problems: Sequence[str] = ()  # damage or contradictions by which episodes are lost
+    robot = ""  # the robot's type or the dataset's name, if the format records one
     stamp = ""  # changes when metadata that all episodes share does
 
     @abc.abstractmethod
@@ -69,5 +71,13 @@ def reading(file: Path, *errors: type[Exception]) -> Iterator[None]:
     except (FileNotFoundError, NotADirectoryError):
         raise UserError(f"{file} is missing; complete the download") from None
     except caught as error:
+        if _is_lfs_pointer(file):
+            raise UserError(f"{file} is a Git LFS pointer, not the file itself; run `git lfs pull` there") from None
         reason = " ".join(f"{type(error).__name__}: {error}".split())
         raise UserError(f"{file} is damaged ({reason:.160}); fetch it again") from None
+
+
+def _is_lfs_pointer(file: Path) -> bool:
+    with contextlib.suppress(OSError), file.open("rb") as stream:
+        return stream.read(len(LFS_POINTER)) == LFS_POINTER
+    return False

@@ -27,19 +27,22 @@ function plotArm(element, group, arm) {
 
 function completionRow(each) {
   const row = make("tr", { className: each.invalid_reason ? "invalid" : "" });
-  const text = each.invalid_reason ? `${each.text} (${each.invalid_reason})` : each.text;
+  const text = make("td", { className: "text" });
+  if (each.rationale) text.append(make("i", { textContent: each.rationale, className: "rationale" }));
+  text.append(each.invalid_reason ? `${each.action} (${each.invalid_reason})` : each.action);
   const numbers = [each.reward, each.advantage, each.translation_cost, each.rotation_cost, each.gripper_cost];
-  row.append(make("td", { textContent: each.rank }), make("td", { textContent: text, className: "text" }));
+  row.append(make("td", { textContent: each.rank }), text);
   row.append(...numbers.map((value) => make("td", { textContent: fixed(value) })));
   return row;
 }
 
 function showGroup(group) {
-  const images = group.images.map((src) => make("img", { src, alt: "camera" }));
-  byId("images").replaceChildren(...(images.length ? images : ["No images: the run's set is not on this machine."]));
+  const images = group.images.map(({ camera, url }) => make("img", { src: url, alt: camera, title: camera }));
+  byId("images").replaceChildren(...(images.length ? images : ["No images: the run's set is not where the run recorded it."]));
   byId("instruction").textContent = group.instruction;
   byId("target").textContent = group.target;
   byId("completions").replaceChildren(...group.completions.map(completionRow));
+  labelCells(byId("completions").parentNode);
   [...byId("motions").children].forEach((plot) => Plotly.purge(plot));
   byId("motions").replaceChildren();
   group.motion.forEach((_, arm) => plotArm(byId("motions").appendChild(make("div")), group, arm));

@@ -9,20 +9,29 @@ const THEME = {
   yaxis: { ...AXIS, hoverformat: ".4~g" },
 };
 
+// Where there is a touch screen, a swipe must scroll the page. With a mouse, a drag zooms and a double click resets.
+const DRAG = matchMedia("(any-pointer: coarse)").matches ? false : "zoom";
+
 function draw(element, data, layout) {
-  Plotly.newPlot(element, data, { ...layout, template: { layout: THEME } }, {
-    responsive: true,
-    displaylogo: false,
-    modeBarButtons: [["toImage", "zoom2d", "resetScale2d"]],
-    toImageButtonOptions: { format: "svg" },
-  });
+  const themed = { ...layout, dragmode: DRAG, template: { layout: THEME } };
+  Plotly.newPlot(element, data, themed, { responsive: true, displayModeBar: false });
+}
+
+// Saves a chart as it is shown, under its section's title and its own.
+function save(element, title) {
+  const escaped = Object.assign(document.createElement("p"), { textContent: title }).innerHTML;
+  const layout = { ...element.layout, title: { text: escaped, y: 0.97 }, margin: { ...THEME.margin, t: 90 } };
+  const filename = title.toLowerCase().replace(/[^\p{L}\p{N}]+/gu, "-");
+  Plotly.downloadImage({ data: element.data, layout }, { format: "svg", filename, width: 800, height: 480 });
 }
 
 document.querySelectorAll(".chart").forEach((element, i) => {
-  const { data, layout, by_step } = CHARTS[i];
+  const { title, data, layout, by_step } = CHARTS[i], card = element.parentNode;
+  const section = card.parentNode.previousElementSibling.textContent;
   draw(element, data, layout);
-  element.parentNode.querySelector("input")?.addEventListener("input", ({ target }) => {
-    element.parentNode.querySelector("output").textContent = target.value;
+  card.querySelector(".save").onclick = () => save(element, `${section}: ${title}`);
+  card.querySelector("input")?.addEventListener("input", ({ target }) => {
+    card.querySelector("output").textContent = target.value;
     Plotly.restyle(element, { y: [by_step[target.value - 1]] }, [data.length - 1]);
   });
 });
