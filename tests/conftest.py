@@ -74,6 +74,14 @@ def peer():
     return find
 
 
+@pytest.fixture(scope="module")
+def visit():
+    from browser import visitor
+
+    with visitor() as open_page:
+        yield open_page
+
+
 @pytest.fixture
 def local_server():
     """Serves `answer(path)`, which is a status, headers and a body, and gives the address."""
@@ -88,6 +96,9 @@ def local_server():
                         self.send_header(*header)
                     self.end_headers()
                     self.wfile.write(body if self.command == "GET" else b"")
+
+                def log_message(self, *_):
+                    pass
 
                 do_HEAD = do_GET
 

@@ -6,6 +6,7 @@ import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import simplejpeg
 
 FRAMES, FPS = 25, 10
 URDF = """<robot name="lift">
@@ -72,3 +73,26 @@ def strew_litter(root):
         for file in ((path / name).resolve() for name in names):
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(b"\0\5\26\7 Mac OS X")
+
+
+def write_columns(root, episodes, fps=FPS, names=None, robot_type=None):
+    """A LeRobot v2.1 recording with embedded images. An episode maps columns to rows, and cameras to a grey level."""
+    for folder in ("meta", "data"):
+        (root / folder).mkdir(parents=True)
+    lines, features = [], {}
+    for index, episode in enumerate(episodes):
+        frames = max(len(values) for values in episode.values() if np.ndim(values))
+        columns = {"task_index": [0] * frames}
+        for name, values in episode.items():
+            if np.ndim(values):
+                columns[name], features[name] = np.asarray(values).tolist(), {"names": (names or {}).get(name)}
+            else:
+                jpeg = simplejpeg.encode_jpeg(np.full((16, 16, 3), values, np.uint8))
+                columns[name], features[name] = [{"bytes": jpeg}] * frames, {"dtype": "image"}
+        pq.write_table(pa.table(columns), root / f"data/{index}.parquet")
+        lines.append(json.dumps({"episode_index": index, "length": frames}))
+    info = {"codebase_version": "v2.1", "fps": fps, "data_path": "data/{episode_index}.parquet", "features": features}
+    (root / "meta/info.json").write_text(json.dumps(info | {"robot_type": robot_type}))
+    (root / "meta/tasks.jsonl").write_text('{"task_index": 0, "task": "wave"}')
+    (root / "meta/episodes.jsonl").write_text("\n".join(lines))
+    return root

@@ -11,8 +11,8 @@ from recording import FRAMES, write_recording, write_video
 from egolap.config.model import Conventions
 from egolap.data import images, windows
 from egolap.data.dataset import Dataset, episode_file
+from egolap.data.descriptions import read_chain
 from egolap.data.episode import Episode
-from egolap.data.kinematics import Chain
 from egolap.data.loader import Loader
 from egolap.data.mixture import Mixture
 from egolap.data.prepare import relabel, write_set
@@ -184,5 +184,5 @@ def test_an_mjcf_chain_is_mujocos(tmp_path):
     data = mujoco.MjData(model)
     data.qpos = [0.7, -0.2, 1.9]
     mujoco.mj_kinematics(model, data)
-    position, rotation = Chain(tmp_path / "arm.xml", "tip").pose(data.qpos[None])
+    position, rotation = read_chain(tmp_path / "arm.xml", "tip").pose(data.qpos[None])
     np.testing.assert_allclose([*position[0], *rotation.ravel()], [*data.site_xpos[0], *data.site_xmat[0]], atol=1e-9)

@@ -18,8 +18,8 @@ from egolap.config.grpo import RewardConfig
 from egolap.config.model import Conventions
 from egolap.data import windows
 from egolap.data.dataset import Dataset
+from egolap.data.descriptions import read_chain, read_chains
 from egolap.data.interpret import Interpreter
-from egolap.data.kinematics import Chain
 from egolap.data.sources import open_source
 from egolap.data.spec import load_spec
 from egolap.errors import UserError
@@ -31,8 +31,12 @@ from egolap.runs.records import read_rollouts
 CR5 = "kinematics/dobot_cr5/cr5_robot.urdf"
 
 
+def interpreter(spec, urdf):
+    return Interpreter(spec, read_chains(spec, urdf))
+
+
 def test_kinematics_match_the_cr5_controller(recordings):
-    chain = Chain(recordings / CR5, "Link6")
+    chain = read_chain(recordings / CR5, "Link6")
     columns = [f"observation.state.J{joint}" for joint in range(1, 7)]
     columns += [f"observation.cartesian_position.{axis}" for axis in ("X", "Y", "Z", "Rx", "Ry", "Rz")]
     files = sorted(recordings.glob("cr5_fk_check/*.parquet"))
@@ -46,7 +50,7 @@ def test_kinematics_match_the_cr5_controller(recordings):
 
 def test_standing_still_has_its_known_cost_on_real_recordings(recordings):
     spec = load_spec("cr5")
-    source, reader = open_source(recordings / "cr5_banana"), Interpreter(spec, recordings / CR5)
+    source, reader = open_source(recordings / "cr5_banana"), interpreter(spec, recordings / CR5)
     targets, still = [], []
     for episode in (reader.episode(index, source.read(index)) for index in source.indices[::10]):
         by_count = dataclasses.replace(episode, times_s=None)  # as the known cost was computed
@@ -58,7 +62,7 @@ def test_standing_still_has_its_known_cost_on_real_recordings(recordings):
 
 
 def test_the_cr5s_speed_does_not_jump_where_its_recorder_dropped_a_frame(recordings):
-    source, reader = open_source(recordings / "cr5_banana"), Interpreter(load_spec("cr5"), recordings / CR5)
+    source, reader = open_source(recordings / "cr5_banana"), interpreter(load_spec("cr5"), recordings / CR5)
     by_count, by_time = [], []
     for episode in (reader.episode(index, source.read(index)) for index in source.indices):
         steps_m = np.linalg.norm(np.diff(episode.positions_m[:, 0], axis=0), axis=1)
@@ -72,7 +76,7 @@ def test_the_cr5s_speed_does_not_jump_where_its_recorder_dropped_a_frame(recordi
 
 
 def test_kinematics_match_abcs_recorded_positions(recordings):
-    chain = Chain(recordings / "kinematics/yam_abc/yam.xml", "grasp_site")
+    chain = read_chain(recordings / "kinematics/yam_abc/yam.xml", "grasp_site")
     series = json.loads((recordings / "abc_joints_sample/example.json").read_text())["series"]
     for side, base in {"left": 0, "right": [0, -0.61, 0]}.items():
         position, _ = chain.pose(np.array([row["joints_rad"] for row in series[side]]))
@@ -84,7 +88,7 @@ def test_the_cr5s_words_agree_with_its_wrist_camera(recordings):
     spec, source = load_spec("cr5"), open_source(recordings / "cr5_banana")
     motions, shifts = [], []
     for index in range(0, 81, 6):
-        episode = Interpreter(spec, recordings / CR5).episode(index, source.read(index))
+        episode = interpreter(spec, recordings / CR5).episode(index, source.read(index))
         places = list(map(banana, episode.images["left_wrist"]))
         for t, chunk in enumerate(windows.chunks(episode, "tool")[:-3]):
             if places[t] is not None and places[t + 3] is not None and episode.grippers[t, 0]:
@@ -107,7 +111,7 @@ def test_egodex_hands_project_onto_the_image_where_the_words_say(recordings):
     import h5py
 
     source = open_source(recordings / "egodex")
-    episode = Interpreter(load_spec("egodex"), None).episode(0, source.read(0))
+    episode = interpreter(load_spec("egodex"), None).episode(0, source.read(0))
     with h5py.File(source.episodes[0]) as store:
         seen = (np.linalg.inv(store["transforms/camera"]) @ store["transforms/rightHand"])[:, :3, 3]
     assert episode.instructions[0].startswith("Remove the lid")
@@ -128,7 +132,7 @@ def test_egodex_grasps_agree_with_the_pictures(recordings):
 
     agreed, frames = [], []
     for name, hands in HOLDS.items():
-        episode = Interpreter(load_spec("egodex"), None).episode(0, open_source(recordings / f"{name}.hdf5").read(0))
+        episode = interpreter(load_spec("egodex"), None).episode(0, open_source(recordings / f"{name}.hdf5").read(0))
         for held, holds in zip(episode.grippers.T < 0.5, hands, strict=True):
             seen = np.array([any(start <= t < end for start, end in holds) for t in range(len(held))])
             agreed += [any(abs(t - u) <= 10 and now == then for u, then in changes(seen)) for t, now in changes(held)]
@@ -147,9 +151,9 @@ def test_litter_is_not_taken_for_recordings(recordings, tmp_path, name):
 def test_a_lens_that_the_recording_contradicts_is_refused(recordings):
     recording = open_source(recordings / "egodex").read(0)
     halved = ["lens.size=[960,540]", "lens.focal=[368.3,368.3]", "lens.centre=[480,270]"]
-    assert Interpreter(load_spec("egodex", halved), None).episode(0, recording).lens.size == (960, 540)
+    assert interpreter(load_spec("egodex", halved), None).episode(0, recording).lens.size == (960, 540)
     with pytest.raises(UserError, match=r"focal length \[736.6.*the spec has \[900"):
-        Interpreter(load_spec("egodex", ["lens.focal=[900,900]"]), None).episode(0, recording)
+        interpreter(load_spec("egodex", ["lens.focal=[900,900]"]), None).episode(0, recording)
 
 
 def test_incomplete_downloads_say_what_is_missing_and_offer_the_rest(recordings, tmp_path):

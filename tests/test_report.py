@@ -6,8 +6,8 @@ import duckdb
 import numpy as np
 import pandas as pd
 import pytest
+from browser import misfits
 from commands import egolap, here, outcome, rows
-from playwright.sync_api import sync_playwright
 from wandb.proto import wandb_internal_pb2
 
 from egolap.config.jobs import GrpoConfig
@@ -21,26 +21,6 @@ from egolap.sim.demonstrations import demonstrate
 from egolap.sim.tabletop import Tabletop
 
 MARKUP = '</script><a href="x">a</a><img src=x onerror=alert(1)>'
-
-
-@pytest.fixture(scope="module")
-def visit():
-    """Opens a page offline. At the end, no page may have logged an error or asked for anything."""
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium on PATH")
-    with sync_playwright() as playwright:
-        context = playwright.chromium.launch(executable_path=chromium).new_context(offline=True)
-
-        def open_page(file):
-            page, trouble = context.new_page(), []
-            page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
-            page.on("pageerror", lambda error: trouble.append(error))
-            page.on("request", lambda request: request.url != file.as_uri() and trouble.append(request.url))
-            page.goto(file.as_uri())
-            assert page.locator(".chart.js-plotly-plot").count() == page.locator(".chart").count() > 0
-            return page, trouble
-
-        yield open_page
 
 
 @pytest.fixture(scope="module")
@@ -112,16 +92,55 @@ def test_the_page_works_offline_and_text_stays_text(grpo, marked_up, visit, tmp_
     first, chosen = traces(page, "first step")
     assert chosen == first and chosen[-1] == pytest.approx(rows(tmp_path)[0]["invalid_rate"], abs=1e-4)
     assert page.locator("#motions .js-plotly-plot").count() == 2
-    assert not trouble
+    assert not trouble and not misfits(page)
+
+    # After Back, a browser would put the controls as they were left, over a page that has been drawn afresh.
+    page.goto("about:blank")
+    page.go_back()
+    shown = page.locator("#target").inner_text()
+    assert shown == page.evaluate("GROUPS[document.getElementById('group').selectedIndex].target")
+    assert page.input_value("input[type=range]") == page.inner_text("output")
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    page.keyboard.press("Tab")
+    assert page.evaluate("document.activeElement.id") == "group"
+    with page.expect_download() as download:
+        page.get_by_label("Save Cost by task").click()
+    assert download.value.suggested_filename == "where-the-cost-is-cost-by-task.svg"
+    assert "Where the cost is: Cost by task" in download.value.path().read_text()
+
+    page, trouble = visit(tmp_path / "report.html", phone=True)
+    assert not trouble and not misfits(page)
+    assert page.evaluate("[...document.querySelectorAll('.js-plotly-plot')].every(c => c.layout.dragmode === false)")
     with pytest.raises(UserError, match="not an egolap page"):
         here("report", tmp_path, "--out", tmp_path / "run.json")
+
+
+@pytest.mark.slow
+def test_a_report_parts_rationales_from_actions_and_outlives_its_set(grpo, sft, visit, tmp_path):
+    data = shutil.copytree(sft / "data", tmp_path / "set")
+    here(*grpo, "--data", data, "--out", tmp_path / "run", "fleet.actors=0", "steps=1", "sampling.mode=reasoning")
+    shutil.rmtree(data)
+    here("report", tmp_path / "run")
+    page, trouble = visit(tmp_path / "run/report.html", phone=True)
+    assert "No images" in page.inner_text("#images") and not trouble and not misfits(page)
+    rationale, action = page.locator("#completions .text").first.inner_text().split("\n")
+    assert "gripper" in rationale and action.startswith("Left arm") and "Action:" not in rationale + action
+
+
+def test_a_sheets_pictures_are_labelled_and_enlarge(sft, visit, tmp_path):
+    here("data", "inspect", sft / "data", "--out", tmp_path / "sheet.html")
+    page, trouble = visit(tmp_path / "sheet.html", phone=True)
+    assert not trouble and not misfits(page)
+    page.locator(".picture").nth(1).click()
+    assert page.inner_text("dialog") == "base, 1.0 s later" and page.locator("dialog img").bounding_box()["width"] > 340
 
 
 def test_pretraining_gets_its_curves(sft, visit, tmp_path):
     here("report", sft, "--out", tmp_path / "page.html")
     page, trouble = visit(tmp_path / "page.html")
     assert traces(page, "training")[0] == [row["text_loss"] for row in rows(sft)]
-    assert not trouble
+    assert not trouble and not misfits(page)
 
 
 def test_compare_groups_by_settings_and_agrees_with_eval(grpo, unbroken, marked_up, visit, tmp_path):
@@ -136,8 +155,13 @@ def test_compare_groups_by_settings_and_agrees_with_eval(grpo, unbroken, marked_
     first, second = (arm["sampled_cost"] for arm in result["arms"])
     assert second["mean"] == pytest.approx(here("eval", runs[1], *held)["sampled_cost"])
     assert second["difference"] == pytest.approx(second["mean"] - first["mean"])
-    page, trouble = visit(tmp_path / "page.html")
-    assert "has one seed" in page.inner_text("main") and not trouble
+    for phone in (False, True):
+        page, trouble = visit(tmp_path / "page.html", phone)
+        assert "has one seed" in page.inner_text("main") and not trouble and not misfits(page)
+        assert result["conclusions"][0] in page.inner_text("#conclusions")
+        assert all(str(run) in page.inner_text("#runs") for run in (*runs, tmp_path / "seed"))
+        headings = page.locator("h2").all_inner_texts()
+        assert len(set(headings)) == len(headings)
 
 
 def test_intervals_cover_the_truth_and_find_a_real_gap():

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from browser import misfits
 
 from egolap.checkpoints import manifest
 from egolap.cli.output import show_comparison
@@ -12,6 +13,7 @@ from egolap.config.jobs import GrpoConfig
 from egolap.errors import UserError
 from egolap.evaluation import heldout, served
 from egolap.experiments import comparison, metrics, study
+from egolap.experiments.conclusions import conclusions
 from egolap.report.run import report
 from egolap.runs import records, sim_results
 from egolap.runs.folder import RunFolder
@@ -28,8 +30,8 @@ def measures(error, by_episode=0.0):
     changes = np.tile([0, 1, 2, 1], COUNT // 4)
     return {
         "episode": EPISODES,
-        **dict.fromkeys((*served.ERRORS, "sampled_cost"), values),
-        **{f"still_{key}": np.full(COUNT, STILL) for key in served.ERRORS},
+        **dict.fromkeys((*served.POSE_ERRORS, "sampled_cost"), values),
+        **{f"still_{key}": np.full(COUNT, STILL) for key in served.POSE_ERRORS},
         "gripper_changes": changes,
         "caught_changes": np.tile([0, 0, 2, 1], COUNT // 4),
         "false_changes": 0 * changes,
@@ -116,11 +118,41 @@ def test_before_and_after_needs_the_same_settings(tmp_path):
     assert re.findall(r'base64,(.*?)"', pair) == ["c3RlcCAw", "c3RlcCAy"]  # "step 0", then "step 2"
 
 
+@pytest.mark.parametrize(("successes", "verdict"), [(30, "better"), (11, "within noise"), (0, "worse")])
+def test_each_verdict_and_its_videos_fit_a_phone_and_a_desktop(tmp_path, visit, successes, verdict):
+    run = make_run(tmp_path, measures(1.5), measures(1.0), best=2)
+    add_evaluation(run, 0, successes=10)
+    add_evaluation(run, 2, successes)
+    report(run.path)
+    page, _ = visit(tmp_path / "report.html", phone=True)
+    assert page.locator("#served tr", has_text="Success").inner_text().endswith(verdict)
+    assert page.locator("video").count() == 2 and not misfits(page)
+    for width in (910, 1400):
+        page.set_viewport_size({"width": width, "height": 900})
+        page.reload()
+        assert not misfits(page)
+
+
+def test_a_comparison_concludes_by_the_robots_own_measure():
+    first = {"name": "a", "success": {"mean": 0.5}, "error_cm": {"mean": 2}, "flow_loss": {"mean": 9}}
+    proxy = {"flow_loss": {"mean": 1, "verdict": "better"}}
+    others = [
+        {"name": "b", "success": {"mean": 0.25, "verdict": "worse"}, "error_cm": {"mean": 1, "verdict": "better"}},
+        {"name": "c", "error_cm": {"mean": 1.9, "verdict": "within noise"}} | proxy,
+    ]
+    assert [finding[:2] for finding in conclusions([first, *others])] == [
+        ("problem", "“b” is worse than “a”: its success is 25%, against 50%."),
+        ("note", "“c” cannot be told apart from “a”: its error is 1.90 cm, against 2.00 cm."),
+    ]
+
+
 def test_a_comparison_leads_with_the_errors_beside_standing_still(capsys):
     worse = measures(1.5) | {"caught_changes": np.tile([0, 0, 1, 0], COUNT // 4)}
     baseline, arm = ([metrics._held_out_values(each)] for each in (worse, measures(1.0)))
     cells = {key: comparison._cell(key, arm, baseline, True) for key in ("sampled_cost", "gripper_caught", "error_cm")}
-    show_comparison({"arms": [{"name": "a", "steps": [2]} | cells], "caveats": [], "conclusions": [], "page": "p"}, as_json=False)
+    show_comparison(
+        {"arms": [{"name": "a", "steps": [2]} | cells], "caveats": [], "conclusions": [], "page": "p"}, as_json=False
+    )
     assert [line.split(maxsplit=1)[1] for line in capsys.readouterr().out.splitlines()[1:4]] == [
         "error_cm 1 (-0.5; -0.5 to -0.5: better), standing still 2",
         "gripper_caught 0.75 (+0.5; +0.5 to +0.5: better), standing still 0",

@@ -118,6 +118,10 @@ def test_the_server_answers_as_the_policy_does_and_survives_bad_clients(address,
     assert urllib.request.urlopen(address.replace("ws", "http") + "/healthz").read() == b"OK\n"
     with pytest.raises(InvalidStatus, match="401"), connect(address, proxy=None):
         pass
+    for password, admitted in ((TOKEN, True), ("wrong", False)):  # openpi's scripts take a host, and no key
+        outcome = contextlib.nullcontext() if admitted else pytest.raises(InvalidStatus, match="401")
+        with outcome, connect(address.replace("//", f"//robot:{password}@"), proxy=None) as opened:
+            assert "embodiments" in wire.decode(opened.recv())
     with client(address) as good, client(address) as bad:
         array = {b"__ndarray__": True, b"data": b"12345678", b"shape": [1]}
         for wrong, reason in [

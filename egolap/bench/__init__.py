@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from egolap import child
 from egolap.errors import JobError, UserError
 
 UPDATES = (
@@ -54,8 +55,4 @@ def run(name: str, repeats: int, overrides: Sequence[str]) -> dict[str, Any]:
 
 def _in_subprocess(name: str, repeats: int) -> dict[str, Any]:
     """Runs a benchmark in a process of its own, so that its peak memory is its own."""
-    command = [sys.executable, "-m", "egolap", "bench", name, "--updates", str(repeats), "--json"]
-    done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
-    if done.returncode:
-        raise JobError(f"the benchmark {name} failed")
-    return json.loads(done.stdout)
+    return child.json_of([*child.EGOLAP, "bench", name, "--updates", str(repeats), "--json"])

@@ -38,6 +38,11 @@ class LearnerConfig(RoleConfig):
     def mesh_size(self) -> int:
         return self.hosts * self.devices
 
+    def check_batch(self, key: str, size: int, microbatches: int) -> None:
+        """Raises a `ValueError`, for a validator, unless each device gets as many rows of each microbatch."""
+        if size % (parts := microbatches * self.mesh_size):
+            raise ValueError(f"{key} must be a multiple of microbatches × learner devices, which is {parts}")
+
     @model_validator(mode="after")
     def _divides(self) -> Self:
         if self.fsdp and self.mesh_size % self.fsdp:

@@ -126,9 +126,7 @@ class PretrainConfig(SupervisedConfig, JobConfig):
 
     @model_validator(mode="after")
     def _divides(self) -> Self:
-        parts = self.microbatches * self.learner.mesh_size
-        if self.batch_size % parts:
-            raise ValueError(f"batch_size must be a multiple of microbatches × learner devices, which is {parts}")
+        self.learner.check_batch("batch_size", self.batch_size, self.microbatches)
         if self.target.actions == "none" and self.insulation:
             raise ValueError("with target.actions=none the trunk learns only from the flow loss; set insulation=false")
         if self.feature_cache_gib and (not self.freeze_vision or self.augmentation.changes_images):
@@ -183,9 +181,8 @@ class GrpoConfig(RlConfig):
     def _consistent(self) -> Self:
         if self.observations % self.update.minibatches:
             raise ValueError("observations must be a multiple of update.minibatches")
-        parts = self.supervised.microbatches * self.learner.mesh_size
-        if self.supervised.is_on and self.supervised.batch_size % parts:
-            raise ValueError(f"supervised.batch_size must be a multiple of microbatches × learner devices: {parts}")
+        if self.supervised.is_on:
+            self.learner.check_batch("supervised.batch_size", self.supervised.batch_size, self.supervised.microbatches)
         trains_on_pixels = self.supervised.vision or self.supervised.augmentation.changes_images
         if self.feature_cache_gib and self.supervised.is_on and trains_on_pixels:
             raise ValueError(f"feature_cache_gib needs supervised.vision=false, and supervised.{UNCHANGED_IMAGES}")

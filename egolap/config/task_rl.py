@@ -175,10 +175,7 @@ class TaskRlConfig(RlConfig):
             raise ValueError("supervised.text_weight is for the trunk; set train=trunk")
         if self.fleet.share_prefix:
             raise ValueError("fleet.share_prefix is for grpo")
-        sizes = {"update.batch": (self.update.batch, self.update.microbatches)}
+        self.learner.check_batch("update.batch", self.update.batch, self.update.microbatches)
         if self.supervised.is_on:
-            sizes["supervised.batch_size"] = self.supervised.batch_size, self.supervised.microbatches
-        for key, (size, microbatches) in sizes.items():
-            if size % (parts := microbatches * self.learner.mesh_size):
-                raise ValueError(f"{key} must be a multiple of microbatches × learner devices, which is {parts}")
+            self.learner.check_batch("supervised.batch_size", self.supervised.batch_size, self.supervised.microbatches)
         return self

@@ -1,8 +1,6 @@
 """`egolap import` and `egolap export`."""
 
 import logging
-import subprocess
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +10,7 @@ import platformdirs
 import xxhash
 from tqdm import tqdm
 
-from egolap import files, hub
+from egolap import child, files, hub
 from egolap.checkpoints import manifest, store
 from egolap.config import loading
 from egolap.conversion import hf, openpi
@@ -82,11 +80,10 @@ def imported(source: str) -> Path:
     if not out.exists():
         log.info("importing %s into %s", source, out)
         # In another process, since Orbax opens every accelerator, which a job's driver must leave to its workers.
-        command = [sys.executable, "-m", "egolap", "import", "--out", str(out), "--", source]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        if done.returncode:
-            reason = done.stderr.strip().rpartition("\n")[2].removeprefix("error: ")
-            raise (UserError if done.returncode == 2 else JobError)(f"cannot import {source}: {reason}")
+        try:
+            child.json_of([*child.EGOLAP, "import", "--json", "--out", str(out), "--", source])
+        except (UserError, JobError) as error:
+            raise type(error)(f"cannot import {source}: {error}") from None
     return out
 
 

@@ -268,7 +268,8 @@ def _grippers(columns: Sequence[Column]) -> list[Table]:
             if not named and not (unlabelled_action and index == 6):
                 continue
             low, high = column.values[:, index].min(), column.values[:, index].max()
-            if high - low > 0.2 * max(abs(low), abs(high)):
+            least_travel = 100 if low > LARGEST_DEGREES else 0.2 * max(abs(low), abs(high))  # ticks are far from 0
+            if high - low > least_travel:
                 at_start = np.median(column.starts[:, index])  # episodes are assumed to start open
                 opened, closed = sorted((low, high), key=lambda end: abs(end - at_start))
                 ends = {"open": float(f"{opened:.3g}"), "closed": float(f"{closed:.3g}")}

@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from egolap import files, process, wire
+from egolap import child, files, process, wire
 from egolap.bench import parity, timing
 from egolap.checkpoints import manifest
 from egolap.config.hardware import RoleConfig
@@ -77,7 +77,7 @@ def repeatability(scratch: Path) -> Findings:
 def resume(scratch: Path) -> Findings:
     """Kills a job once it has a checkpoint, resumes it, and compares its weights with an unbroken job's."""
     job = [*subjects.tiny_job(scratch), f"steps={STEPS}", "checkpoint.every=2", "--out"]
-    unbroken = _finish([*job, str(scratch / "unbroken")])
+    unbroken = child.json_of([*job, str(scratch / "unbroken")])
     run = files.path(scratch / "killed")
     with subprocess.Popen([*job, str(run)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as victim:
         while victim.poll() is None and not manifest.saved_steps(run):
@@ -86,7 +86,7 @@ def resume(scratch: Path) -> Findings:
     saved = max(manifest.saved_steps(run), default=0)
     if not 0 < saved < STEPS:
         raise JobError(f"the job ended at step {saved} before it could be killed")
-    same = _finish([*job, str(run)])["weights_digest"] == unbroken["weights_digest"]
+    same = child.json_of([*job, str(run)])["weights_digest"] == unbroken["weights_digest"]
     detail = f"killed after step {saved} of {STEPS}; the last weights are {'the same' if same else 'not the same'}"
     return {"kill and resume": judge(same, detail, "see that nothing in XLA_FLAGS turns determinism off")}
 
@@ -94,7 +94,7 @@ def resume(scratch: Path) -> Findings:
 def update(scratch: Path) -> Findings:
     """Times GRPO updates, and compares the memory that they take with `egolap plan`'s."""
     name = "bench-small" if _platform(scratch) == "cpu" else "two-layers"
-    result = _finish([sys.executable, "-m", "egolap", "bench", name, "--updates", "2", "--json"])
+    result = child.json_of([*child.EGOLAP, "bench", name, "--updates", "2", "--json"])
     planned, used = result["planned_gib"], result["peak_device_gib"]
     allowed = PLAN_ERROR * planned + (PROCESS_GIB if _platform(scratch) == "cpu" else 0)
     speed = f"{result['seconds_per_update']:.3g} s, at {result['share_of_matmul_rate']:.0%} of the matmul rate"
@@ -112,7 +112,7 @@ def vllm(scratch: Path) -> Findings:
     if _platform(scratch) != "gpu":
         return {"vllm": Finding("skipped", "it needs a GPU")}
     settings = ["steps=2", "sampling.backend=vllm", "sampling.cache_gib=0.5"]
-    _finish([*subjects.tiny_job(scratch), *settings, "--out", str(scratch / "vllm")])
+    child.json_of([*subjects.tiny_job(scratch), *settings, "--out", str(scratch / "vllm")])
     return {"vllm": Finding("ok", "it starts beside JAX, and its log-probs are the learner's")}
 
 
@@ -133,15 +133,7 @@ def _platform(scratch: Path) -> str:
 
 
 def _call(name: str, scratch: Path, environment: dict[str, str]) -> dict[str, Any]:
-    return _finish([sys.executable, "-m", "egolap.doctor.checks", name, str(scratch)], environment)
-
-
-def _finish(command: list[str], environment: dict[str, str] | None = None) -> dict[str, Any]:
-    """Runs a command, and returns the JSON that it prints last."""
-    done = subprocess.run(command, env=os.environ | (environment or {}), capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise JobError(done.stderr.strip().rpartition("\n")[2] or f"a job ended with status {done.returncode}")
-    return json.loads(done.stdout.splitlines()[-1])
+    return child.json_of([sys.executable, "-m", "egolap.doctor.checks", name, str(scratch)], environment)
 
 
 if __name__ == "__main__":

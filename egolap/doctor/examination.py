@@ -2,19 +2,15 @@
 
 import contextlib
 import dataclasses
-import json
 import logging
-import os
 import platform
-import subprocess
 import sys
 import tempfile
 import time
 from importlib import metadata
 from typing import Any
 
-import psutil
-
+from egolap import child
 from egolap.cluster import ray_backend, slices
 from egolap.cluster.workers import Role
 from egolap.config.hardware import ClusterConfig, RoleConfig
@@ -83,20 +79,7 @@ class Examiner:
 def _run(name: str, device: str, scratch: str, seconds: float) -> dict[str, Finding]:
     command = [sys.executable, "-m", "egolap.doctor.checks", name, scratch]
     chosen = {} if device == "auto" else {"JAX_PLATFORMS": ray_backend.JAX_PLATFORMS[device]}
-    pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with psutil.Popen(command, env=os.environ | chosen, **pipes) as child:
-        try:
-            out, err = child.communicate(timeout=seconds)
-        except BaseException as error:
-            for process in (*child.children(recursive=True), child):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-            if isinstance(error, subprocess.TimeoutExpired):
-                raise JobError(f"gave no answer within {max(0, seconds):.0f} s") from None
-            raise
-    if child.returncode:
-        raise JobError(err.strip().rpartition("\n")[2][:300] or f"ended with status {child.returncode}")
-    return {key: Finding(**fields) for key, fields in json.loads(out.splitlines()[-1]).items()}
+    return {key: Finding(**fields) for key, fields in child.json_of(command, chosen, seconds).items()}
 
 
 def _on_cluster(device: str, address: str) -> dict[str, Finding]:
