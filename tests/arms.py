@@ -52,15 +52,15 @@ def tips(degrees):
     return np.array(found)
 
 
-def wave(index, frames=30):
+def wave(phase, frames=30):
     """Each joint swings by 25° at its own pace, and the gripper closes after a second and a half."""
     seconds = np.arange(frames)[:, None] / FPS
-    joints = [0, 10, 10, 78, 0] + 25 * np.sin(index + seconds * [1, 1.3, 1.6, 1.9, 2.2])
+    joints = [0, 10, 10, 78, 0] + 25 * np.sin(phase + seconds * [1, 1.3, 1.6, 1.9, 2.2])
     return np.hstack([joints, 40.0 * (seconds < 1.5)])
 
 
-def record(root, convert=lambda rows: rows, episodes=4, **options):
-    rows = [convert(wave(index)) for index in range(episodes)]
+def record(root, convert=lambda rows: rows, phases=range(4), **options):
+    rows = [convert(wave(phase)) for phase in phases]
     columns = [{"observation.state": each, "action": each} | dict.fromkeys(CAMERAS, 120) for each in rows]
     write_columns(root, columns, FPS, **{"names": dict.fromkeys(["observation.state", "action"], NAMES)} | options)
     (root / "arm.urdf").write_text(URDF)

@@ -60,6 +60,8 @@ def test_five_joints_come_back_in_their_recorded_unit(tmp_path, waving, frame, o
     targets = driver.targets(reading, sample.actions)
     assert np.abs((targets.actions - rows[9:19])[:, :5] / scale).max() < tolerance
     np.testing.assert_allclose(targets.actions[:, 5], rows[8:18, 5])  # a command is in effect a frame later
+    quick = driver.targets(reading, sample.actions, rate=250)
+    assert np.abs((quick.actions[24::25] - rows[9:19])[:, :5] / scale).max() < 2 * tolerance
     assert (targets.names, targets.rate, targets.unreachable, targets.limited) == (NAMES, 10, False, False)
 
 
@@ -128,7 +130,7 @@ def test_an_unreachable_target_is_reported_with_its_distance(waving):
 
 
 @settings(max_examples=40)
-@given(st.integers(0, 2**32), st.sampled_from([5, 12.5, 30]))
+@given(st.integers(0, 2**32), st.sampled_from([5, 12.5, 30, 125]))
 def test_no_chunk_takes_the_arm_past_a_limit(waving, seed, rate):
     rng = np.random.default_rng(seed)
     row = np.append(rng.uniform(-LIMIT_DEG, LIMIT_DEG, 5), 40)
@@ -208,7 +210,7 @@ def test_the_so101_preset_takes_each_calibrations_description(recordings):
 def test_a_real_cr5s_joints_come_back_within_half_a_degree(recordings, tmp_path, name):
     urdf = recordings / "kinematics/dobot_cr5/cr5_robot.urdf"
     dataset = prepare(recordings / name, load_spec("cr5"), tmp_path / "set", urdf, partial=True)
-    driver, errors = driver_of(dataset), []
+    driver, errors, in_gaps = driver_of(dataset), [], []
     for samples in [*dataset.train.episodes(), *dataset.heldout.episodes()]:
         table = pq.read_table(recordings / name / f"data/chunk-000/episode_{samples[0].episode:06d}.parquet")
         joints, action, seconds = (
@@ -225,7 +227,11 @@ def test_a_real_cr5s_joints_come_back_within_half_a_degree(recordings, tmp_path,
             targets = driver.targets(reading, sample.actions)
             due = seconds[now] + np.arange(1, 11) / 10
             recorded = np.stack([np.interp(due, seconds, joint) for joint in joints.T], axis=1)
-            errors.append(np.degrees(np.abs(targets.actions[:, :6] - recorded).max()))
+            errors.append(np.degrees(np.abs(targets.actions[:, :6] - recorded).max(1)))
+            # Where the recorder dropped a frame, there are no recorded joints to match.
+            in_gaps.append(np.append(np.diff(seconds), 0)[np.searchsorted(seconds, due) - 1] >= 0.15)
             assert not targets.unreachable and set(targets.actions[:, 6]) <= {0, 1}
-    print(f"{len(errors)} windows, worst joint: median {np.median(errors):.3f}°, at most {max(errors):.3f}°")
-    assert max(errors) < 0.5
+    errors, in_gaps = np.array(errors), np.array(in_gaps)
+    print(f"{len(errors)} windows: median {np.median(errors):.4f}°, at most {errors[~in_gaps].max():.3f}°")
+    print(f"{in_gaps.mean():.1%} of rows are in gaps: at most {errors[in_gaps].max():.3f}° from a straight line")
+    assert errors[~in_gaps].max() < 0.5

@@ -97,7 +97,7 @@ def test_the_first_files_of_a_hub_dataset():
 
 @pytest.mark.slow
 def test_only_the_beginning_of_a_hub_dataset_is_downloaded(tmp_path, local_server):
-    root, commit, asked = record(tmp_path / "in", episodes=20), "a" * 40, set()
+    root, commit, asked = record(tmp_path / "in", phases=range(20)), "a" * 40, set()
     (root / "data/chunk-000").mkdir()
     for index in range(20):
         (root / f"data/{index}.parquet").rename(root / f"data/chunk-000/{index:03d}.parquet")

@@ -16,12 +16,12 @@ from egolap.policy import Policy, Request
 
 @pytest.fixture(scope="module")
 def joints(tmp_path_factory):
-    recording = record(tmp_path_factory.mktemp("joints") / "recording", episodes=22)
+    recording = record(tmp_path_factory.mktemp("joints") / "recording", phases=np.linspace(0, 0.2, 22))
     return prepared(recording, "frame=joint", urdf=False, out="joints")
 
 
 def test_its_windows_are_offsets_of_the_joints(joints):
-    sample, rows = joints.train.sample_at(1, 8), wave(1)
+    sample, rows = joints.train.sample_at(1, 8), wave(0.2 / 21)
     np.testing.assert_allclose(np.degrees(sample.state[:5]), rows[8, :5], atol=1e-4)
     np.testing.assert_allclose(np.degrees(sample.actions[2::3, :5]), rows[9:19, :5] - rows[8, :5], atol=1e-4)
     assert (sample.grippers, (sample.actions[:, 5] >= 0.5).sum()) == ([True], 23)  # it closes at frame 15 + 1
@@ -36,7 +36,7 @@ def test_what_needs_language_actions_says_so(joints, sft, tmp_path):
     for command in (
         ["grpo", "smoke", "--init", sft, "--data", joints.folder],
         ["study", "smoke", "--data", joints.folder],
-        ["codec", "fast", "--data", joints.folder],
+        ["codec", "fast", "smoke", "--data", joints.folder],
         ["annotate", joints.folder, "--model", "m", "--base-url", "http://127.0.0.1:1"],
     ):
         with pytest.raises(UserError, match=r"needs language actions, and .* is in joint space"):
@@ -72,7 +72,7 @@ def test_it_trains_beside_an_arm_with_poses_and_the_client_drives_each(joints, t
             expected = policy.act(observation | as_tensors | {"task": "wave"}, rate=50, embodiment=name)
             with Client(address, "sesame", name) as client:
                 played = list(itertools.islice(client.drive("wave", lambda: observation, rate=50), 5))
-                with pytest.raises(RefusedError, match="has 3 values, but the spec needs 5"):
+                with pytest.raises(RefusedError, match="has 3 values, but the spec needs 6"):
                     next(client.drive("wave", lambda: observation | {"observation.state": np.zeros(3)}))
             assert list(played[0]) == NAMES
             np.testing.assert_allclose([list(row.values()) for row in played], expected.actions[:5], atol=1e-4)

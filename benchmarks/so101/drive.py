@@ -87,7 +87,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mjcf", type=Path)
     parser.add_argument("--server", default="ws://127.0.0.1:8000")
-    parser.add_argument("--episodes", type=int, default=300)
+    parser.add_argument("--episodes", type=int, default=200)
     parser.add_argument("--first-seed", type=int, default=1_000_000, help="recordings have the seeds from 0")
     parser.add_argument("--delays-ms", type=float, nargs="+", default=[0, 150], help="the first is the baseline")
     parser.add_argument("--robots", type=int, default=6, help="that run at once")

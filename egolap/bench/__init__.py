@@ -1,14 +1,11 @@
 """Benchmarks of the interfaces that users call, through the real code."""
 
-import json
 import pkgutil
-import subprocess
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 from egolap import child
-from egolap.errors import JobError, UserError
+from egolap.errors import UserError
 
 UPDATES = (
     "bench-small",

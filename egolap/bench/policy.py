@@ -3,7 +3,6 @@
 import os
 import re
 import subprocess
-import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,6 +13,7 @@ from websockets.sync.client import connect
 
 from egolap import wire
 from egolap.bench import timing, workloads
+from egolap.child import EGOLAP
 from egolap.config.base import Settings
 from egolap.data.episode import CAMERAS
 from egolap.errors import JobError
@@ -50,7 +50,7 @@ def _images(height: int, width: int) -> dict[Any, np.ndarray]:
 
 def _served(checkpoint: Path, calls: int) -> dict[str, float]:
     """Measures the client's round trip, with its packing, less the time that the server spent in `Policy`."""
-    command = [sys.executable, "-m", "egolap", "serve", str(checkpoint), "--port", "0"]
+    command = [*EGOLAP, "serve", str(checkpoint), "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | {"EGOLAP_TOKEN": ""}) as server:
         try:
             matches = (re.search(r"ws://\S+", line) for line in server.stderr or ())

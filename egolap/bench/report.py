@@ -4,7 +4,6 @@ import math
 import resource
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterable
@@ -16,6 +15,7 @@ import pyarrow as pa
 
 from egolap.algorithms import records
 from egolap.bench import timing, workloads
+from egolap.child import EGOLAP
 from egolap.config.grpo import RewardConfig
 from egolap.config.jobs import GrpoConfig
 from egolap.config.model import Conventions
@@ -60,7 +60,7 @@ def measure(repeats: int, overrides: Iterable[str]) -> dict[str, Any]:
             run.append({"step": step} | row)
 
         start = time.perf_counter()
-        command = [sys.executable, "-m", "egolap", "report", scratch]
+        command = [*EGOLAP, "report", scratch]
         subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
         return {
             "rollouts": config.steps * size,

@@ -4,17 +4,16 @@ import functools
 import json
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from egolap.bench import timing
+from egolap.child import EGOLAP
 from egolap.errors import JobError
 from egolap.runs.folder import RunFolder
 
-EGOLAP = [sys.executable, "-m", "egolap"]
 GROUP = {"target": "move up 2 cm, open gripper", "completions": ["open gripper", "move up 1 cm, open gripper"]}
 
 

@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from egolap.config.base import COMMAS, Settings
 
+FIRST_SEEDS = {"eval": 1_000_000, "selection": 2_000_000}  # of layouts; demonstrations have those from 0
 Names = Annotated[list[str], COMMAS]
 
 

@@ -37,7 +37,7 @@ class SamplingConfig(Settings):
 
 class RewardConfig(Settings):
     translation_cm: PositiveFloat = 2.0
-    """The translation error that costs one unit (Eq. 8)."""
+    """The translation error that costs one unit."""
     rotation_deg: PositiveFloat = 10.0
     """The rotation error that costs one unit."""
     gripper: NonNegativeFloat = 1.0
@@ -45,7 +45,7 @@ class RewardConfig(Settings):
     function: Annotated[str, Field(pattern=r"^([\w.]+:\w+)?$")] = ""
     """Your own cost, as `module:function`."""
     replace: bool = False
-    """Use `function` in place of Eq. 8 and its validity rule, not in addition."""
+    """Use `function` in place of the usual cost and its validity rule, not in addition."""
     seconds: PositiveFloat = 120
     """Deadline for scoring one step."""
 

@@ -34,7 +34,7 @@ class SupervisedConfig(Settings):
     microbatches: PositiveInt = 1
     """Parts in which a batch's gradient is accumulated."""
     text_weight: NonNegativeFloat = 0.8
-    """λ of Eq. 2."""
+    """The weight λ of the text loss."""
     flow_weight: NonNegativeFloat = 1.0
     """0 leaves the expert out, and untrained."""
     flow_samples: PositiveInt = 1
@@ -42,9 +42,9 @@ class SupervisedConfig(Settings):
     insulation: bool = True
     """Keep the flow loss's gradient out of the trunk and the vision encoder."""
     reasoning_context: Share = 0.5
-    """Chance that a sample's reasoning is in its target (Eq. 7)."""
+    """Chance that a sample's reasoning is in its target."""
     reasoning_loss: Share = 0.5
-    """Chance that reasoning in the target gets loss (Eq. 7)."""
+    """Chance that reasoning in the target gets loss."""
     augmentation: AugmentationConfig = AugmentationConfig()
 
 

@@ -241,8 +241,8 @@ def _state_problem(robot: Embodiment, state: Float[np.ndarray, " state"]) -> str
     if np.abs(arms[:, -1] - 0.5).max() > 0.5 + TOLERANCE:
         return "a gripper must lie from 0 (closed) to 1 (open)"
     if robot.joints:
-        far = limits.excludes(state, JOINT_REACH_MARGIN).any()
-        return "a joint is over half a turn from any angle in training; is its unit right?" if far else None
+        far = limits.excludes(state, JOINT_REACH_MARGIN)
+        return "a joint is over half a turn from any angle in training; is its unit right?" if far.any() else None
     if limits.excludes(state, REACH_MARGIN_M).reshape(arms.shape)[:, :3].any():
         return f"a position is over {REACH_MARGIN_M:g} m from any in training; give metres, in the base frame"
     columns = arms[:, 3:9].reshape(-1, 2, 3)

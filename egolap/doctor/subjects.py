@@ -1,9 +1,9 @@
 """The random models and data that the checks run on."""
 
-import sys
 from pathlib import Path
 
 from egolap.bench import workloads
+from egolap.child import EGOLAP
 from egolap.config.model import ExpertConfig, ModelConfig, TrunkConfig, VisionConfig
 from egolap.data.mixture import Mixture
 
@@ -42,7 +42,7 @@ def tiny_job(scratch: Path) -> list[str]:
     """Returns the command for a GRPO job on the tiny model, less its `--out`."""
     (config := scratch / "tiny.toml").write_text(TINY_JOB)
     inputs = ["--data", str(scratch / "tiny/set"), "--init", str(scratch / "tiny/start")]
-    return [sys.executable, "-m", "egolap", "grpo", str(config), "--json", *inputs]
+    return [*EGOLAP, "grpo", str(config), "--json", *inputs]
 
 
 def make_all(scratch: Path) -> None:

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from egolap import files
 from egolap.benchmarks import catalogue
+from egolap.config.closed_loop import FIRST_SEEDS
 from egolap.data.dataset import SIMULATED_TASKS, Dataset
 from egolap.envs import experts
 from egolap.errors import UserError
 from egolap.sim import tasks
 
-MAX_EPISODES = 1_000_000  # layouts from this seed on are kept for evaluation
+MAX_EPISODES = min(FIRST_SEEDS.values())  # later layouts are kept for evaluation
 
 
 def simulate(

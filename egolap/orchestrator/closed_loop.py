@@ -16,7 +16,7 @@ from egolap.checkpoints.manifest import Checkpoint
 from egolap.cluster import ray_backend
 from egolap.cluster.fleet import Fleet, FleetSpec
 from egolap.cluster.workers import LOGS, Backend, Role
-from egolap.config.closed_loop import SimConfig
+from egolap.config.closed_loop import FIRST_SEEDS, SimConfig
 from egolap.config.hardware import ClusterConfig
 from egolap.envs.runner import EpisodeRequest, EpisodeRunner
 from egolap.evaluation import published, success
@@ -27,7 +27,6 @@ from egolap.sim import tasks
 
 # Demonstrations have the layouts below these, and RL those above. Choosing on the layouts that are reported would
 # flatter the choice.
-FIRST_SEEDS = {"eval": 1_000_000, "selection": 2_000_000}
 EPISODES_PER_REQUEST = 100
 log = logging.getLogger(__name__)
 

@@ -130,7 +130,7 @@ def _has_less_error(ours: Measures, incumbent: Measures, is_start: bool) -> bool
     if not is_start:
         return nearer
     blocks = blocks_of(ours["episode"])
-    verdicts = {
+    verdicts: dict[str, str] = {
         key: paired_difference(ours[key][None], incumbent[key][None], blocks, True).verdict
         for key in ("error_cm", "error_deg", "joint_error_deg", "greedy_cost")
         if key in ours and key in incumbent and has_interval(ours[key], blocks)

@@ -18,7 +18,7 @@ from egolap.pretrain.examples import Examples
 def text_loss(
     config: TrunkConfig, weights: Weights, prefix: trunk.Prefix, batch: Examples, remat: bool
 ) -> Float[Array, " B"]:
-    """Computes each example's mean of −log π(token | prefix, earlier tokens), over the tokens that get loss (Eq. 4)."""
+    """Computes each example's mean of −log π(token | prefix, earlier tokens), over the tokens that get loss."""
     text, labels = jnp.asarray(batch.text), jnp.asarray(batch.labels)
     offsets = jnp.arange(text.shape[1])[None, None]
     causal = offsets[..., None, :] <= offsets[..., None]

@@ -39,7 +39,7 @@ MODEL_SERVO_RAD = (0.5476, 1.6296)  # the model's 0 and 1
 CLIENT_SERVO_RAD = (-0.6213, 1.491)  # the 0 and 1 of the client's commands
 
 
-def recognise(values: Mapping[str, Any], state: State | None) -> StockClient | None:
+def recognise(values: Mapping[str, Any], state: State) -> StockClient | None:
     """Tells by a message's keys which stock client sent it, if any."""
     if "euler" in values or "cartesian_position" in values:
         return LAP
@@ -47,7 +47,7 @@ def recognise(values: Mapping[str, Any], state: State | None) -> StockClient | N
         return DROID
     if isinstance(values.get("images"), dict):
         return ALOHA
-    return LIBERO if "image" in values and np.shape(state) == (LIBERO.state_size,) else None
+    return LIBERO if "image" in values and state.shape == (LIBERO.state_size,) else None
 
 
 def choose_robot(client: StockClient, policy: Policy, name: str | None) -> str | None:
