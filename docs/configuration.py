@@ -16,6 +16,7 @@ INTRODUCTION = """\
 # Configuration
 
 `CONFIG` is a preset's name or a TOML file. `key=value` overrides follow it. An unknown key is an error.
+`egolap presets` lists the presets, and `egolap presets NAME` prints one.
 
 | Preset | For |
 |---|---|

@@ -88,7 +88,7 @@ def test_a_gain_within_noise_is_never_green(tmp_path):
     _, found = read_page(make_run(tmp_path, measures(2.0), measures(1.9, 1.0), best=2))
     assert [level for level, _ in found] == ["problem", "note", "note"]
     assert "no better than standing still" in found[0][1]
-    assert found[2][1] == "Held-out sampled cost went from 2 to 1.9, which is within noise."
+    assert found[2][1] == "Validation sampled cost went from 2 to 1.9, which is within noise."
 
 
 def test_a_kept_start_is_what_the_page_describes(tmp_path):

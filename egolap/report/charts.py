@@ -104,7 +104,7 @@ def reward_bands(spans: Sequence[Span]) -> Chart:
     invalid = [span.reasons.total() / span.count for span in spans]
     data.append(line("invalid", [span.last for span in spans], invalid, yaxis="y2", line={"color": INVALID}))
     # Costs have a long tail, beside which the median would lie flat on a linear axis. Their negatives are rewards.
-    layout = axes(title={"text": "reward"}, domain=[0.3, 1], autorange="reversed", tickprefix="−", **LOG)
+    layout = axes(title={"text": "reward"}, domain=[0.3, 1], autorange="reversed", tickprefix="−", dtick=1, **LOG)
     layout["xaxis"]["anchor"] = "y2"
     layout["yaxis2"] = {"title": {"text": "invalid"}, "domain": [0, 0.22], "tickformat": ".1~%", "rangemode": "tozero"}
     note = (

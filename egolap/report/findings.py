@@ -77,7 +77,7 @@ def of_pretraining(rows: Sequence[Row], validations: Validations | None = None) 
             continue
         best, last = min(validated, key=operator.itemgetter(f"heldout_{key}")), validated[-1]
         if (rise := _rise(validations, key, best, last)) > 0.05:
-            fact = f"Held-out {name} is {rise:.0%} above its best: the model is overfitting."
+            fact = f"Validation {name} is {rise:.0%} above its best: the model is overfitting."
             yield Finding("problem", fact, "Add data, raise `augmentation.state_noise`, or stop earlier.")
     yield from of_updates(rows)
 
@@ -112,7 +112,7 @@ def _rising_flow_loss(config: GrpoConfig, rows: Sequence[Row], validations: Vali
     rise = _rise(validations, "flow_loss", validated[0], validated[-1]) if validated else 0
     if rise <= 0.1:
         return
-    fact = f"Held-out flow loss rose {rise:.0%}"
+    fact = f"Validation flow loss rose {rise:.0%}"
     if config.supervised.flow_weight:
         advice = "Lower `supervised.optimizer.learning_rate` if it overfits, or `optimizer.learning_rate` if it lags."
         yield Finding("problem", f"{fact}, although the expert is being trained.", advice)
@@ -125,7 +125,7 @@ def _validation_trend(key: str, rows: Sequence[Row], validations: Validations | 
     """Compare the last validation with the first, observation by observation."""
     if len(validated := _validated(rows, key)) > 1:
         first, last = validated[0], validated[-1]
-        name, verdict = f"Held-out {key.replace('_', ' ')}", _verdict(validations, key, first, last)
+        name, verdict = f"Validation {key.replace('_', ' ')}", _verdict(validations, key, first, last)
         yield _trend(name, first[f"heldout_{key}"], last[f"heldout_{key}"], verdict, advice)
 
 

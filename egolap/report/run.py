@@ -94,11 +94,11 @@ def _figures(rows: Sequence[Row]) -> dict[str, str]:
     figures = {}
     for key, name, form in (
         ("episodes", "episodes", ","),
-        ("heldout_greedy_cost", "held-out greedy cost", ".4g"),
-        ("heldout_sampled_cost", "held-out sampled cost", ".4g"),
-        ("heldout_invalid_rate", "held-out invalid", ".2%"),
-        ("heldout_text_loss", "held-out text loss", ".3g"),
-        ("heldout_flow_loss", "held-out flow loss", ".3g"),
+        ("heldout_greedy_cost", "validation greedy cost", ".4g"),
+        ("heldout_sampled_cost", "validation sampled cost", ".4g"),
+        ("heldout_invalid_rate", "validation invalid", ".2%"),
+        ("heldout_text_loss", "validation text loss", ".3g"),
+        ("heldout_flow_loss", "validation flow loss", ".3g"),
     ):
         if values := findings.column(rows, key):
             figures[name] = format(values[-1], form)
@@ -122,14 +122,17 @@ def _grpo_sections(config: GrpoConfig, rows: Sequence[Row], spans: Sequence[roll
     norms = {"gradient_norm": "trunk", "expert_gradient_norm": "expert", "vision_gradient_norm": "vision"}
     mismatch_note = "Mean |learner − sampler| log-prob. Staleness adds to it."
 
-    flow, flow_note = {"heldout_flow_loss": "held-out"}, "The expert is not trained, while the trunk under it changes."
+    flow, flow_note = (
+        {"heldout_flow_loss": "validation"},
+        "The expert is not trained, while the trunk under it changes.",
+    )
     if config.supervised.flow_weight:
         flow, flow_note = {"flow_loss": "training"} | flow, "The expert trains on demonstrations at each step."
     text = {"text_loss": "training"} if config.supervised.text_weight else {}
     return {
         "Reward": [charts.reward_bands(spans), charts.reward_histogram(spans)] if spans else [],
         "Where the cost is": [
-            curves("Held-out cost", "An invalid completion counts at its penalty.", heldout),
+            curves("Validation cost", "An invalid completion counts at its penalty.", heldout),
             curves(
                 "Cost by term", "The three terms of the reward, as means over valid completions.", terms, stacked=True
             ),
