@@ -1,18 +1,28 @@
 """Drives a LeRobot `Robot` from `egolap serve`. It runs in LeRobot's environment, beside a copy of `egolap/client.py`.
 
-    python lerobot_robot.py --task "pick up the block" --seconds 20 \\
-        --robot.type so101_follower --robot.port /dev/ttyACM0 --robot.id my_arm \\
-        --robot.cameras "{front: {type: opencv, index_or_path: 0, width: 640, height: 480, fps: 30}}"
-
-Give the `--robot` options that `lerobot-record` had, so that the cameras, units and calibration are the recordings'.
+python lerobot_robot.py "pick up the block"
 """
 
-import dataclasses
+import argparse
 import functools
 import time
 from typing import Any
 
 import numpy as np
+
+
+def make_robot() -> Any:
+    """Edit this to match what `lerobot-record` had, so that the cameras, units and calibration are the recordings'."""
+    from lerobot.cameras.opencv import OpenCVCameraConfig
+    from lerobot.robots.so_follower import SO101Follower, SO101FollowerConfig
+
+    cameras = {
+        "front": OpenCVCameraConfig(index_or_path=0, width=640, height=480, fps=30),
+        "wrist": OpenCVCameraConfig(index_or_path=1, width=640, height=480, fps=30),
+    }
+    # It keeps its torque at the end, so that it does not fall from wherever the task has left it.
+    config = SO101FollowerConfig(port="/dev/ttyACM0", id="my_arm", cameras=cameras, disable_torque_on_disconnect=False)
+    return SO101Follower(config)
 
 
 def observe(robot: Any) -> dict[str, Any]:
@@ -23,28 +33,18 @@ def observe(robot: Any) -> dict[str, Any]:
     return {"observation.state": state} | cameras
 
 
-def main() -> None:
-    """Connects to the server and the robot, and runs the task."""
-    import draccus
+if __name__ == "__main__":
     from client import Client
-    from lerobot.cameras import opencv  # noqa: F401  (importing a camera or a robot registers its type)
-    from lerobot.robots import RobotConfig, bi_so_follower, make_robot_from_config, so_follower  # noqa: F401
 
-    @dataclasses.dataclass
-    class Options:
-        robot: RobotConfig
-        task: str
-        server: str = "ws://127.0.0.1:8000"
-        seconds: float = 20
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task")
+    parser.add_argument("--server", default="ws://127.0.0.1:8000")
+    parser.add_argument("--seconds", type=float, default=20)
+    arguments = parser.parse_args()
 
-    options = draccus.parse(Options)
-    with Client(options.server) as client, make_robot_from_config(options.robot) as robot:
-        deadline = time.monotonic() + options.seconds
-        for action in client.drive(options.task, functools.partial(observe, robot)):
+    with Client(arguments.server) as client, make_robot() as robot:
+        deadline = time.monotonic() + arguments.seconds
+        for action in client.drive(arguments.task, functools.partial(observe, robot)):
             robot.send_action(action)
             if time.monotonic() > deadline:
                 break
-
-
-if __name__ == "__main__":
-    main()

@@ -44,9 +44,10 @@ SHORTER = {
     r"(egolap eval.*--sim.*)": r"\1 episodes=1 workers=0",
     r"(egolap (eval(?!.*--sim)|compare|retrieve).*)": r"\1 --observations 16",
     r"(egolap codec oat.*)": r"\1 steps=2",
-    r"(egolap study.*)": r"\1 --seeds 1 --observations 16 --sim episodes=1 --sim workers=0 grpo.steps=1 control.steps=2 "
-    "grpo.sim.every=0 grpo.fleet.actors=0 grpo.validation.observations=8",
-    r"(egolap grid.*)": r"\1 grid.arms=language,fast grid.episodes=24 grid.observations=16 grid.sim.episodes=1 pretrain.steps=2",
+    r"(egolap study.*)": r"\1 --seeds 1 --observations 16 --sim episodes=1 --sim workers=0 "
+    "grpo.steps=1 control.steps=2 grpo.sim.every=0 grpo.fleet.actors=0 grpo.validation.observations=8",
+    r"(egolap grid.*)": r"\1 grid.arms=language,fast grid.observations=16 grid.sim.episodes=1 "
+    "pretrain.simulated_episodes=24 pretrain.steps=2",
     r"(record\.py.*)": r"\1 --episodes 12",
     r"(drive\.py.*)": r"\1 --episodes 2",
 }
@@ -64,8 +65,9 @@ GIVEN = {
     "docs/performance.md": NEW_LOOK,
     "docs/comparing.md": f"{NEW_LOOK} && for mode in action reasoning; do for seed in 0 1; do egolap grpo tabletop "
     f"--init sft --out rl-$mode-$seed sampling.mode=$mode seed=$seed fleet.actors=0 steps=1 {BRIEF}; done; done",
-    "docs/baselines.md": f"{CR5_SET} && egolap pretrain smoke --out sft && egolap data simulate --episodes 24 --out a && "
-    "egolap data simulate --episodes 24 --embodiment hand --out b && printf '[sets]\\na = 1\\nb = 1' > mixture.toml",
+    "docs/baselines.md": f"{CR5_SET} && egolap pretrain smoke --out sft && egolap data simulate --episodes 24 --out a"
+    " && egolap data simulate --episodes 24 --embodiment hand --out b && "
+    "printf '[sets]\\na = 1\\nb = 1' > mixture.toml",
 }
 
 
