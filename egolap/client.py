@@ -1,7 +1,7 @@
 """A robot's control loop, for `egolap serve`.
 
 This file imports nothing of egolap, and runs on Python 3.10 or later. Copy it to the robot's computer, which then needs
-only NumPy, msgpack and websockets.
+only NumPy, msgpack and websockets 15 or later.
 """
 
 import contextlib

@@ -50,7 +50,7 @@ class Message(pydantic.BaseModel):
     text: Mode | None = None
     seed: Annotated[int, pydantic.Field(ge=0)] | None = None
     # With an observation as it was recorded:
-    task: str | None = None
+    task: Any = None
     last_action: Any = None
     rate: float | None = None
 
@@ -82,8 +82,7 @@ def reply(policy: Policy, frame: bytes | str, default_prompt: str | None = None)
     if prompt is None:
         raise UserError("prompt: Field required; send the instruction, or give the server one with --prompt")
     values = fields | message.observation
-    has_task = message.task is not None and message.prompt is None
-    if has_task or any(str(key).startswith("observation.") for key in values):
+    if _is_as_recorded(message, values):
         return _targets(policy, message, prompt, values)
     return _chunk(
         policy, message, prompt, {str(key).removeprefix("observation/"): each for key, each in values.items()}
@@ -102,6 +101,14 @@ def _decode(frame: bytes | str) -> tuple[dict[Any, Any], Message]:
     except pydantic.ValidationError as error:
         first = error.errors(include_input=False)[0]
         raise UserError(f"{first['loc'][0]}: {first['msg']}") from None
+
+
+def _is_as_recorded(message: Message, values: dict[Any, Any]) -> bool:
+    """Whether a message has a `task` in place of a `prompt`, or LeRobot's keys in place of a state."""
+    if message.task is not None and message.prompt is None:
+        return True
+    has_state = "state" in values or "observation/state" in values
+    return not has_state and any(str(key).startswith("observation.") for key in values)
 
 
 def _targets(policy: Policy, message: Message, task: str, values: dict[str, Any]) -> dict[str, Any]:
