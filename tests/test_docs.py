@@ -1,4 +1,8 @@
-"""The manual's commands and links. The `long` test runs the commands from an installed wheel, with few steps."""
+"""The manual's commands and links.
+
+The `long` test runs the commands with few steps, from a wheel that is installed in `EGOLAP_PEERS/wheel`. Give it
+idle cores, since `doctor` has deadlines.
+"""
 
 import contextlib
 import os

@@ -70,7 +70,7 @@ def of_pretraining(rows: Sequence[Row], validations: Validations | None = None) 
     """Judge a pre-training run's losses."""
     for key in ("text_loss", "flow_loss"):
         name, losses = key.replace("_", " "), column(rows, key)
-        if not any(losses):  # its weight is zero
+        if not any(losses[-1:]):  # its weight is zero or, in joint space, there is no text to learn
             continue
         yield from _training_trend(f"Training {name}", losses, "Lower `optimizer.learning_rate`.")
         if not (validated := _validated(rows, key)):
@@ -162,7 +162,7 @@ def _validated(rows: Sequence[Row], key: str) -> list[Row]:
 
 def _rise(validations: Validations | None, key: str, before: Row, after: Row) -> float:
     """The relative rise of a validation figure, or 0 if that is known to be within noise."""
-    if _verdict(validations, key, before, after) == "within noise":
+    if not before[f"heldout_{key}"] or _verdict(validations, key, before, after) == "within noise":
         return 0
     return after[f"heldout_{key}"] / before[f"heldout_{key}"] - 1
 
