@@ -64,6 +64,43 @@ class Pretrainer:
         self._open_batches(RunFolder(setup.run), read, plain)
         self._compile(plain, setup.hardware.remat)
 
+    def _load_weights(self, setup: LearnerSetup, read: Read) -> None:
+        """Places the frozen weights, those that train with their optimiser state, and their moving average."""
+        config, model, sharding = self._config, self._metadata.model, self._mesh.sharding
+        specs = weights.trained_by_pretraining(model, config.lora.rank, config.freeze_vision)
+        frozen = weights.parameter_specs(model).keys() - specs.keys()
+        self._frozen = FrozenWeights(read, frozen, self._mesh, config.precision)
+        saved = store.load(files.path(setup.resume) / manifest.STATE, place=sharding) if setup.resume else {}
+        if setup.resume:
+            stored = store.Stored(files.path(setup.resume) / manifest.WEIGHTS)
+            self._average: Weights = stored.read(specs, sharding, "float32") | scope(saved, AVERAGE)
+        else:
+            adapters = {name: spec for name, spec in specs.items() if weights.is_adapter(name)}
+            first = read(specs.keys() - adapters.keys(), dtype="float32") | weights.initialise(adapters, setup.seed)
+            self._average = self._mesh.shard_weights(first)
+        current = scope(saved, CURRENT) or {name: weight.copy() for name, weight in self._average.items()}
+        self._state = TrainState({"model": ParameterGroup.adamw(specs, config.optimizer)}, current, saved, self._mesh)
+
+    def _open_batches(self, run: RunFolder, read: Read, plain: PretrainConfig) -> None:
+        """Opens the training batches, and the maker of validation's `plain` ones."""
+        config, order = self._config, run.info().data_order
+        target = make_target(config.target, self._processor, run.codec)
+        features = open_cache(self._metadata.model, read, self._mesh, config.precision, config.feature_cache_gib)
+        maker = ExampleMaker(config, self._processor, target, self._data, features)
+        loader = Loader(self._data.train, order.seed, order.offset)
+        self._batches = SupervisedBatches(config, maker, loader, self._mesh, config.seed)
+        self._plain_maker = ExampleMaker(plain, self._processor, target, self._data, features)
+
+    def _compile(self, plain: PretrainConfig, remat: bool) -> None:
+        model, jit, replicated = self._metadata.model, self._mesh.jit, self._mesh.replicated
+        shardings = self._mesh.shardings(self._state.weights)
+        accumulate = functools.partial(loss.accumulate, model, self._config, remat)
+        self._accumulate = jit(accumulate, donate_argnums=0, out_shardings=(shardings, replicated))
+        self._losses = jit(functools.partial(loss.example_losses, model, plain, remat), out_shardings=replicated)
+        self._serve = jit(functools.partial(_served_chunks, model), out_shardings=replicated)
+        blend = functools.partial(moving_average, self._config.ema_decay)
+        self._blend = jit(blend, donate_argnums=0, out_shardings=shardings)
+
     def update(self, step: int) -> Metrics:
         """Train on one batch."""
         self._saver.check()
@@ -107,43 +144,6 @@ class Pretrainer:
     def wait(self) -> None:
         """Wait until a save that is under way is complete."""
         self._saver.wait()
-
-    def _load_weights(self, setup: LearnerSetup, read: Read) -> None:
-        """Places the frozen weights, those that train with their optimiser state, and their moving average."""
-        config, model, sharding = self._config, self._metadata.model, self._mesh.sharding
-        specs = weights.trained_by_pretraining(model, config.lora.rank, config.freeze_vision)
-        frozen = weights.parameter_specs(model).keys() - specs.keys()
-        self._frozen = FrozenWeights(read, frozen, self._mesh, config.precision)
-        saved = store.load(files.path(setup.resume) / manifest.STATE, place=sharding) if setup.resume else {}
-        if setup.resume:
-            stored = store.Stored(files.path(setup.resume) / manifest.WEIGHTS)
-            self._average: Weights = stored.read(specs, sharding, "float32") | scope(saved, AVERAGE)
-        else:
-            adapters = {name: spec for name, spec in specs.items() if weights.is_adapter(name)}
-            first = read(specs.keys() - adapters.keys(), dtype="float32") | weights.initialise(adapters, setup.seed)
-            self._average = self._mesh.shard_weights(first)
-        current = scope(saved, CURRENT) or {name: weight.copy() for name, weight in self._average.items()}
-        self._state = TrainState({"model": ParameterGroup.adamw(specs, config.optimizer)}, current, saved, self._mesh)
-
-    def _open_batches(self, run: RunFolder, read: Read, plain: PretrainConfig) -> None:
-        """Opens the training batches, and the maker of validation's `plain` ones."""
-        config, order = self._config, run.info().data_order
-        target = make_target(config.target, self._processor, run.codec)
-        features = open_cache(self._metadata.model, read, self._mesh, config.precision, config.feature_cache_gib)
-        maker = ExampleMaker(config, self._processor, target, self._data, features)
-        loader = Loader(self._data.train, order.seed, order.offset)
-        self._batches = SupervisedBatches(config, maker, loader, self._mesh, config.seed)
-        self._plain_maker = ExampleMaker(plain, self._processor, target, self._data, features)
-
-    def _compile(self, plain: PretrainConfig, remat: bool) -> None:
-        model, jit, replicated = self._metadata.model, self._mesh.jit, self._mesh.replicated
-        shardings = self._mesh.shardings(self._state.weights)
-        accumulate = functools.partial(loss.accumulate, model, self._config, remat)
-        self._accumulate = jit(accumulate, donate_argnums=0, out_shardings=(shardings, replicated))
-        self._losses = jit(functools.partial(loss.example_losses, model, plain, remat), out_shardings=replicated)
-        self._serve = jit(functools.partial(_served_chunks, model), out_shardings=replicated)
-        blend = functools.partial(moving_average, self._config.ema_decay)
-        self._blend = jit(blend, donate_argnums=0, out_shardings=shardings)
 
     def _first_weights(self, setup: LearnerSetup) -> Read:
         """Returns a reader of the weights with which the run began."""
