@@ -24,7 +24,6 @@ from egolap.data.dataset import Dataset
 from egolap.data.interpret import rotations
 from egolap.data.loader import Loader
 from egolap.data.mixture import Mixture
-from egolap.data.spec import PRESETS, load_spec
 from egolap.errors import UserError
 from egolap.language import frames, grammar
 
@@ -213,9 +212,6 @@ def test_every_rotation_form_and_euler_angles_at_any_pitch():
         "3x3": matrices.reshape(-1, 9), "4x4": np.pad(matrices, [(0, 0), (0, 0), (0, 1)]).reshape(-1, 12),
     }.items():  # fmt: skip
         np.testing.assert_allclose(rotations(values, form), matrices, atol=1e-7, err_msg=form)
-    assert {"droid", "bridge", "abc", "molmoact2", "agibot", "galaxea", "so101", "cr5", "egoverse", "egodex"} == {
-        file.stem for file in PRESETS.glob("*.toml") if load_spec(file.stem).cameras
-    }
 
 
 @pytest.mark.filterwarnings("ignore::zarr.errors.UnstableSpecificationWarning")

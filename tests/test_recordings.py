@@ -171,12 +171,15 @@ def test_incomplete_downloads_say_what_is_missing_and_offer_the_rest(recordings,
     assert np.degrees(turns.max()) < 20  # in a thirtieth of a second, although the quaternions flip their signs
 
 
-def test_a_draft_finds_what_the_preset_knows(recordings, tmp_path):
-    found = here("data", "inspect", recordings / "bridge_rlds", "--out", tmp_path / "sheet.html")
+def test_a_draft_finds_what_the_preset_knows(recordings, tmp_path, monkeypatch):
+    inspect = ["data", "inspect", recordings / "bridge_rlds", "--out", tmp_path / "sheet.html"]
+    assert here(*inspect)["preset"] == "bridge"
+    monkeypatch.setattr("egolap.data.recognition.recognise", lambda *_: None)  # as for a robot that has no preset
+    found = here(*inspect)
     (tmp_path / "draft.toml").write_text(found["draft"])
     (arm,), (known,) = load_spec(tmp_path / "draft.toml").arms, load_spec("bridge").arms
     assert (arm.rotation.form, arm.down, arm.forward, arm.gripper.open) == ("euler", known.down, known.forward, 1)
-    assert found["presets_with_these_columns"] == ["bridge"] and "frame rate" in str(found["could_not_tell"])
+    assert "frame rate" in str(found["could_not_tell"])
     assert "move down" in (tmp_path / "sheet.html").read_text()
     black = ["data", "prepare", recordings / "bridge_rlds", "--spec", "bridge", "--out", tmp_path / "set"]
     with pytest.raises(UserError, match="left_wrist camera is black in every episode"):

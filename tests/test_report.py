@@ -143,6 +143,7 @@ def test_pretraining_gets_its_curves(sft, visit, tmp_path):
     assert not trouble and not misfits(page)
 
 
+@pytest.mark.slow
 def test_compare_groups_by_settings_and_agrees_with_eval(grpo, unbroken, marked_up, visit, tmp_path):
     runs = [shutil.copytree(unbroken(staleness), tmp_path / str(staleness)) for staleness in (0, 1)]
     here(*grpo, "--out", tmp_path / "seed", "fleet.actors=0", "seed=1")

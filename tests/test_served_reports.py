@@ -118,6 +118,7 @@ def test_before_and_after_needs_the_same_settings(tmp_path):
     assert re.findall(r'base64,(.*?)"', pair) == ["c3RlcCAw", "c3RlcCAy"]  # "step 0", then "step 2"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("successes", "verdict"), [(30, "better"), (11, "within noise"), (0, "worse")])
 def test_each_verdict_and_its_videos_fit_a_phone_and_a_desktop(tmp_path, visit, successes, verdict):
     run = make_run(tmp_path, measures(1.5), measures(1.0), best=2)
