@@ -34,6 +34,7 @@ from egolap.model import expert
 from egolap.policy import Policy, Request
 from egolap.serving import server as serving
 from egolap.serving.clients import Clients
+from egolap.serving.protocol import ClientOptions
 
 TOKEN = "sesame"
 CLIENT = """
@@ -283,7 +284,7 @@ def test_silence_costs_a_place_only_when_a_newcomer_needs_it(policy, seen, monke
     clients = Clients(places=2, silent_seconds=1.5)
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        running = stack.enter_context(serving.listen(listener, serving.Handler(policy, "", clients)))
+        running = stack.enter_context(serving.listen(listener, serving.Handler(policy, "", clients, ClientOptions())))
         threading.Thread(target=running.serve_forever, daemon=True).start()
         address = f"ws://127.0.0.1:{listener.getsockname()[1]}"
         idle, silent = stack.enter_context(client(address)), stack.enter_context(silent_client(address))
@@ -300,7 +301,7 @@ def test_silence_costs_a_place_only_when_a_newcomer_needs_it(policy, seen, monke
 
 
 def test_sigterm_waits_neither_for_silent_clients_nor_for_a_compilation(sft, seen):
-    server = launch("serve", sft, "--port", 0, "--top-turn-rate", 1)
+    server = launch("serve", sft, "--port", 0, "--top-turn-rate", 1, "--rows", 10)
     with contextlib.ExitStack() as stack:
         stack.callback(server.kill)
         address = re.search(r"ws://\S+", server.stderr.readline())[0]
@@ -309,7 +310,8 @@ def test_sigterm_waits_neither_for_silent_clients_nor_for_a_compilation(sft, see
         stack.enter_context(socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2]))))
         idle, compiling = stack.enter_context(client(address)), stack.enter_context(client(address))
         compiling.send(wire.pack(message(seen) | {"prompt": "q " * 300, "text": "reasoning"}))
-        assert ask(idle, message(seen))["limited"] is True
+        reply = ask(idle, message(seen))
+        assert reply["limited"] is True and len(reply["actions"]) == 10
         start = time.monotonic()
         server.send_signal(signal.SIGTERM)
         finish(server)

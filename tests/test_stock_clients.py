@@ -63,8 +63,8 @@ def load(tmp_path_factory):
     return load
 
 
-def ask(policy, message, prompt=None):
-    return wire.decode(wire.pack(protocol.reply(policy, wire.pack(message), prompt)))
+def ask(policy, message, **options):
+    return wire.decode(wire.pack(protocol.reply(policy, wire.pack(message), protocol.ClientOptions(**options))))
 
 
 def test_the_base_model_serves_aloha_and_droid_by_their_own_statistics(load):
@@ -80,13 +80,13 @@ def test_the_base_model_serves_aloha_and_droid_by_their_own_statistics(load):
     assert protocol.metadata(policy)["reset_pose"] == [0, -1.5, 1.5, 0, 0, 0]
     with pytest.raises(UserError, match="with --prompt"):
         ask(policy, ALOHA)
-    assert ask(policy, DROID)["actions"].shape == (10, 8) and policy.requests[-1].embodiment == "droid"
+    assert ask(policy, DROID, rows=10)["actions"].shape == (10, 8) and policy.requests[-1].embodiment == "droid"
 
 
 @pytest.mark.parametrize(
     ("like", "robots", "own", "shape"),
     [
-        ("pi05_droid", {"droid": (8, 8)}, DROID, (10, 8)),
+        ("pi05_droid", {"droid": (8, 8)}, DROID, (15, 8)),
         ("pi05_libero", {"libero": (8, 7)}, LIBERO, (10, 7)),
         ("LAP-3B", {"combined": (10, 7)}, LAP, (16, 7)),
     ],

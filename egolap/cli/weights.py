@@ -62,6 +62,9 @@ def serve(
         Option(metavar="X Y Z X Y Z", help="The tool's box, in metres. By default, 5 cm around the recordings'."),
     ] = None,
     prompt: Annotated[str | None, Option(help="The instruction, for clients that send none.")] = None,
+    rows: Annotated[
+        int | None, Option(min=1, help="Send only a chunk's first rows, for a client that insists.")
+    ] = None,
 ) -> None:
     """Serve the policy to robots, over a websocket. Clients must give EGOLAP_TOKEN, if it is set."""
     from egolap.serving.server import serve
@@ -80,6 +83,7 @@ def serve(
         top_joint_speed,
         workspace,
         prompt,
+        rows,
     )
 
 

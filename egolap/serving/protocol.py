@@ -1,6 +1,6 @@
 """Answers a client's message with a policy. The transport is openpi's: one msgpack map each way."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgpack
 import numpy as np
@@ -55,6 +55,13 @@ class Message(pydantic.BaseModel):
     rate: float | None = None
 
 
+class ClientOptions(NamedTuple):
+    """What the server does for clients that cannot ask for it."""
+
+    prompt: str | None = None  # for those that send no instruction
+    rows: int | None = None  # of a chunk to send, for those that insist on so many
+
+
 def metadata(policy: Policy) -> dict[str, Any]:
     """Builds the first message that a client gets. An imported checkpoint does not record its rows a second."""
     steps = policy.metadata.model.expert.steps
@@ -75,18 +82,18 @@ def metadata(policy: Policy) -> dict[str, Any]:
     return described | ({"reset_pose": ALOHA_RESET_POSE} if ALOHA.asset in robots else {})
 
 
-def reply(policy: Policy, frame: bytes | str, default_prompt: str | None = None) -> dict[str, Any]:
+def reply(policy: Policy, frame: bytes | str, options: ClientOptions) -> dict[str, Any]:
     """Decodes and checks a client's message, and returns the fields of its reply."""
     fields, message = _decode(frame)
-    prompt = next((text for text in (message.prompt, message.task, default_prompt) if text is not None), None)
+    prompt = next((text for text in (message.prompt, message.task, options.prompt) if text is not None), None)
     if prompt is None:
         raise UserError("prompt: Field required; send the instruction, or give the server one with --prompt")
     values = fields | message.observation
     if _is_as_recorded(message, values):
         return _targets(policy, message, prompt, values)
-    return _chunk(
-        policy, message, prompt, {str(key).removeprefix("observation/"): each for key, each in values.items()}
-    )
+    unprefixed = {str(key).removeprefix("observation/"): each for key, each in values.items()}
+    answer = _chunk(policy, message, prompt, unprefixed)
+    return answer | {"actions": answer["actions"][: options.rows]}
 
 
 def _decode(frame: bytes | str) -> tuple[dict[Any, Any], Message]:
@@ -133,7 +140,7 @@ def _chunk(policy: Policy, message: Message, prompt: str, values: dict[str, Any]
     frame = FRAMES.get(message.frame_description or "")
     request = Request(prompt, _images(values), state, embodiment, frame, message.seed)
     (answer,) = policy.answer([request], message.text)
-    actions = stock_clients.stock_actions(client, state, answer.actions)
+    actions = stock_clients.aloha_actions(state, answer.actions) if client == ALOHA else answer.actions
     return answer._asdict() | {"actions": actions, "reasoning": answer.language_action}  # where LAP's clients look
 
 

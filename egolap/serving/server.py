@@ -41,10 +41,11 @@ def serve(
     top_joint_speed: float | None = None,
     workspace: Sequence[float] | None = None,
     prompt: str | None = None,
+    rows: int | None = None,
 ) -> None:
     """Serves a checkpoint until SIGINT or SIGTERM. The port is bound at once, and listens after compilation.
 
-    `prompt` is the instruction for clients that send none. `Policy` describes the limits.
+    `Policy` describes the limits, and `protocol.ClientOptions` `prompt` and `rows`.
     """
     with _bind(host, port, token) as listener:
         policy = Policy(
@@ -59,7 +60,7 @@ def serve(
         )
         policy.compile()
         clients = Clients()
-        running = listen(listener, Handler(policy, token, clients, prompt))
+        running = listen(listener, Handler(policy, token, clients, protocol.ClientOptions(prompt, rows)))
         # Its clients' threads are daemons too, so that none of them can keep the process alive.
         accepting = threading.Thread(target=running.serve_forever, daemon=True)
         accepting.start()
@@ -115,8 +116,8 @@ def _bind(host: str, port: int, token: str) -> socket.socket:
 class Handler:
     """Admits clients, and answers their requests."""
 
-    def __init__(self, policy: Policy, token: str, clients: Clients, prompt: str | None = None) -> None:
-        self._policy, self._prompt = policy, prompt
+    def __init__(self, policy: Policy, token: str, clients: Clients, options: protocol.ClientOptions) -> None:
+        self._policy, self._options = policy, options
         self.token = token
         self._clients = clients
 
@@ -145,7 +146,7 @@ class Handler:
 
     def _reply(self, frame: bytes | str, start: float, previous: dict[str, float]) -> bytes | str:
         try:
-            reply = protocol.reply(self._policy, frame, self._prompt)
+            reply = protocol.reply(self._policy, frame, self._options)
         except UserError as error:
             return str(error)
         except Exception:

@@ -27,7 +27,6 @@ DROID = StockClient("openpi's DROID client", "droid", 8, 8)
 LIBERO = StockClient("openpi's LIBERO client", "libero", 8, 7)
 ALOHA = StockClient("openpi's ALOHA client", "trossen", 14, 14)
 LAP = StockClient("LAP's client", "", 10, 7)
-DROID_ROWS = 10  # the client asserts this many, and plays eight
 
 # ALOHA: for each arm, six joints and a gripper. The constants are those of the Interbotix arms that π0 was trained on.
 ALOHA_RESET_POSE = [0, -1.5, 1.5, 0, 0, 0]
@@ -77,12 +76,8 @@ def aloha_state(sent: State) -> State:
     return state
 
 
-def stock_actions(client: StockClient | None, state: State, chunk: Chunk) -> Chunk:
-    """Converts the model's chunk, inferred from the model's `state`, to what a client expects."""
-    if client == DROID:
-        return chunk[:DROID_ROWS]
-    if client != ALOHA:
-        return chunk
+def aloha_actions(state: State, chunk: Chunk) -> Chunk:
+    """Converts the model's chunk, inferred from the model's `state`, to the ALOHA client's commands."""
     grippers = _fraction(chunk + MODEL_SERVO_RAD[0], CLIENT_SERVO_RAD)
     return np.where(ALOHA_GRIPPERS, grippers, ALOHA_SIGNS * (state + chunk))  # its joints are offsets
 
