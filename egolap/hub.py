@@ -38,9 +38,11 @@ def fetch(source: PathLike, kind: Literal["model", "dataset"], patterns: list[st
 
 def fetch_beginning(source: PathLike) -> tuple[Path, bool]:
     """Like `fetch` for a dataset, but downloads only its metadata and first episodes. It says whether that is all."""
+    if local := _local(source):
+        return local, True
     from huggingface_hub import HfApi, RepoFile, constants
 
-    if _local(source) or constants.HF_HUB_OFFLINE:
+    if constants.HF_HUB_OFFLINE:
         return fetch(source, "dataset"), True
     with _explaining(str(source), "dataset"):
         tree = HfApi().list_repo_tree(str(source), repo_type="dataset", recursive=True)

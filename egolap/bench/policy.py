@@ -49,7 +49,7 @@ def _images(height: int, width: int) -> dict[Any, np.ndarray]:
 
 
 def _served(checkpoint: Path, calls: int) -> dict[str, float]:
-    """Measures the client's round trip, with its packing, less the time that the server spent in `Policy`."""
+    """Measures the client's round trip, with its packing, less the time that the server took to make its reply."""
     command = [*EGOLAP, "serve", str(checkpoint), "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | {"EGOLAP_TOKEN": ""}) as server:
         try:

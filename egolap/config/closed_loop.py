@@ -6,7 +6,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from egolap.config.base import COMMAS, Settings
 
-FIRST_SEEDS = {"eval": 1_000_000, "selection": 2_000_000}  # of layouts; demonstrations have those from 0
+# Demonstrations have the layouts below these, and RL those above. Choosing on the layouts that are reported would
+# flatter the choice.
+FIRST_SEEDS = {"eval": 1_000_000, "selection": 2_000_000}
 Names = Annotated[list[str], COMMAS]
 
 

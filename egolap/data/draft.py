@@ -100,11 +100,11 @@ def draft(recording: Recording, columns: Sequence[Column], absent: Sequence[str]
 
 def draft_from_preset(name: str, recording: Recording, absent: Sequence[str]) -> Draft:
     """Drafts a spec for a recording of a preset's robot. Where its cameras have other names, those are guessed."""
-    table, names = loading.read_extended(name, PRESETS), [*recording.cameras, *absent]
+    names = [*recording.cameras, *absent]
     if all(interpret.first_of(each, names) for each in load_spec(name).cameras.values()):
         return Draft({"extends": name}, [])
     unknown: list[str] = []
-    kept = {key: value for key, value in table.items() if key != "recognise"}
+    kept = {key: value for key, value in loading.read_extended(name, PRESETS).items() if key != "recognise"}
     return Draft(kept | {"cameras": _cameras(names, unknown)}, unknown)
 
 

@@ -90,7 +90,6 @@ def describe(dataset: Dataset, statistics: Statistics) -> Embodiment:
         category=dataset.info.category,
         tool_axes=dataset.tool_axes,
         datasets=[dataset.digest],
-        profile=dataset.profile,
     )
 
 

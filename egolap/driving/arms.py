@@ -27,8 +27,8 @@ class ArmState(NamedTuple):
     """What is known of an arm when a chunk is asked for."""
 
     measured: Limb  # of one frame
-    recorded: Values  # its joints or its pose, as they were sent
-    commanded: Values | None  # the same values of its last target
+    turn: Values  # its rotation as it was sent, if it sends a pose
+    commanded: Values | None  # its last target, without the gripper
 
 
 class ArmTargets(NamedTuple):
@@ -135,7 +135,7 @@ class PoseArm(ArmDriver):
         inside = wanted.positions_m.clip(*self._workspace.including(state.measured.positions_m[0]))
         in_degrees = self._turn.unit == "deg" and self._turn.form in ("euler", "rotvec")
         unit = np.radians(1) if in_degrees else 1
-        turns = rotations.to_form(wanted.rotations, self._turn.form, unit * state.recorded[3:]) / unit
+        turns = rotations.to_form(wanted.rotations, self._turn.form, unit * state.turn) / unit
         miss_m = float(np.linalg.norm(inside - wanted.positions_m, axis=1).max())
         return ArmTargets(np.hstack([inside / self._metres, turns]), miss_m, 0.0, miss_m > 0)
 

@@ -15,6 +15,7 @@ from egolap.data.interpret import Interpreter, first_of
 from egolap.data.kinematics import Chain
 from egolap.data.profile import Profile, target_places
 from egolap.data.sources.source import Recording
+from egolap.data.spec import ROTATION_SIZES
 from egolap.driving.arms import ArmDriver, ArmState, JointArm, PoseArm, SolvedArm
 from egolap.driving.limits import UserLimits, Values, arm_limits
 from egolap.errors import UserError
@@ -57,10 +58,10 @@ class Driver:
         self._interpreter = Interpreter(spec, chains)
         self._cameras = {camera: names for camera, names in spec.cameras.items() if camera in robot.cameras}
         self._arms: list[ArmDriver] = []
-        self._places = []
+        self._row_sizes = []  # of each arm's part of a row of targets
         for side, (arm, chain) in enumerate(zip(spec.arms, chains, strict=True)):
             limits = arm_limits(self.profile.extents[side], chain, given)
-            self._places.append(target_places(arm, len(limits.joint_speeds)))
+            self._row_sizes.append(len(target_places(arm, len(limits.joint_speeds))))
             if not arm.joints:
                 self._arms.append(PoseArm(arm, limits, top_speed_m_s))
             elif chain and not robot.joints:
@@ -90,7 +91,7 @@ class Driver:
         arms, state = [], []
         for side, last in enumerate(self._by_arm(last_action)):
             measured = self._interpreter.arm(frame, side, self._gripper(frame, side, last))
-            arms.append(ArmState(measured, self._as_sent(frame, side), None if last is None else last[:-1]))
+            arms.append(ArmState(measured, self._turn_as_sent(frame, side), None if last is None else last[:-1]))
             pose = [measured.positions_m, frames.six_d(measured.rotations)]
             state += [*([measured.joints] if self._robot.joints else pose), measured.opening]
         images = {
@@ -141,8 +142,7 @@ class Driver:
             values = np.empty(0)
         if values.shape != (len(names),) or not np.isfinite(values).all():
             raise UserError(f"last_action must be a row of targets, with a finite number for {', '.join(names)}")
-        ends = np.cumsum([len(places) for places in self._places])
-        return [*np.split(values, ends[:-1])]
+        return [*np.split(values, np.cumsum(self._row_sizes)[:-1])]
 
     def _gripper(self, frame: Recording, side: int, last: Values | None) -> Values:
         """Finds a gripper's recorded value. If the spec reads a command, the observation may not have that."""
@@ -158,10 +158,10 @@ class Driver:
             "give it as it was recorded, or give last_action"
         )
 
-    def _as_sent(self, frame: Recording, side: int) -> Values:
-        """Picks an arm's joints or pose out of an observation, in the order of its targets."""
-        places = self._places[side][:-1]
-        return np.concatenate([interpret.numbers(frame, names, index, 1)[0] for names, index in places])
+    def _turn_as_sent(self, frame: Recording, side: int) -> Values:
+        """Picks an arm's rotation out of an observation. An arm that is given by its joints has none."""
+        turn = self.profile.spec.arms[side].rotation
+        return interpret.numbers(frame, turn.column, turn.start, ROTATION_SIZES[turn.form])[0] if turn else np.empty(0)
 
     def _rounded(self, side: int, rows: np.ndarray) -> np.ndarray:
         joints = self.profile.spec.arms[side].joints

@@ -25,8 +25,6 @@ from egolap.runs.folder import RunFolder
 from egolap.runs.sim_results import SimResult
 from egolap.sim import tasks
 
-# Demonstrations have the layouts below these, and RL those above. Choosing on the layouts that are reported would
-# flatter the choice.
 EPISODES_PER_REQUEST = 100
 log = logging.getLogger(__name__)
 

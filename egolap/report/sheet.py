@@ -40,13 +40,11 @@ def _camera(name: str, recordings: Mapping[int, Recording]) -> Card:
     """Shows a camera over the first episode in which it is not black."""
     card: Card = {"name": name, "note": "It is black in every episode that was looked at.", "pictures": []}
     for index, recording in recordings.items():
+        if name not in recording.cameras:
+            continue
         frames = np.linspace(0, recording.frames - 1, MOMENTS).astype(int).tolist()
         try:
-            every = (
-                itertools.islice(recording.cameras[name](IMAGE_SIZE), recording.frames)
-                if name in recording.cameras
-                else ()
-            )
+            every = itertools.islice(recording.cameras[name](IMAGE_SIZE), recording.frames)
             jpegs = {frame: images.compress(jpeg, IMAGE_SIZE) for frame, jpeg in enumerate(every) if frame in frames}
         except UserError as error:
             card["note"] = str(error)
@@ -98,10 +96,11 @@ def _motion(data: Dataset, sample: Sample) -> Card:
     pictures = []
     for camera, before, after in zip(sample.cameras, sample.images, later.images, strict=True):
         pictures += [_picture(before, f"{camera}, now"), _picture(after, f"{camera}, {seconds:.1f} s later")]
+    action = ""
+    if not sample.joints:
+        action = grammar.write(windows.net_motion(sample.actions), sample.grippers, Conventions())
     return {
-        "action": ""
-        if sample.joints
-        else grammar.write(windows.net_motion(sample.actions), sample.grippers, Conventions()),
+        "action": action,
         "instruction": sample.instruction[:300],
         "place": f"episode {sample.episode}, frame {sample.frame}",
         "pictures": pictures,
